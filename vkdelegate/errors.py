@@ -1,0 +1,33 @@
+"""The errors that vkdelegate raises."""
+
+
+class Error(Exception):
+    """The base of every error that vkdelegate raises."""
+
+
+class ExportError(Error):
+    """A model or an export option cannot be turned into a program."""
+
+
+class FormatError(Error):
+    """A model file is missing, damaged, or of a kind that this release cannot read."""
+
+
+class InputError(Error):
+    """The arguments of a call do not fit the model."""
+
+
+class UnsupportedError(Error):
+    """An operator, or one form of it, has no GPU implementation."""
+
+
+class DeviceError(Error):
+    """No usable Vulkan device was found, or its driver reported a failure."""
+
+
+class OutOfMemoryError(DeviceError):
+    """The device or the host has too little memory left."""
+
+
+class DeviceLostError(DeviceError):
+    """The device stopped answering. Models on it are unusable; loading them again works."""

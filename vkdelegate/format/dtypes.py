@@ -1,0 +1,48 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+
+class DType(IntEnum):
+    """An element type. The numbers are stored in files and are known to `glsl/lib/types.glsl`."""
+
+    FLOAT32 = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+    INT64 = 3
+    INT32 = 4
+    INT16 = 5
+    INT8 = 6
+    UINT8 = 7
+    BOOL = 8
+    # Packed types only say how a constant is stored: two to a byte, the low nibble first.
+    INT4 = 9
+    FLOAT4_E2M1 = 10
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+    @property
+    def bits(self) -> int:
+        return _BITS[self]
+
+    @property
+    def is_float(self) -> bool:
+        return self in _FLOATS
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The NumPy type that holds these elements. NumPy has no bfloat16: that is raw bits."""
+        return np.dtype("uint16" if self is DType.BFLOAT16 else str(self))
+
+    def byte_size(self, count: int) -> int:
+        return (count * _BITS[self] + 7) // 8
+
+
+_BITS = (32, 16, 16, 64, 32, 16, 8, 8, 8, 4, 4)
+_FLOATS = frozenset({DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT4_E2M1})

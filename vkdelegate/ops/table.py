@@ -1,0 +1,43 @@
+"""The one table of operators, which the partitioner and the runtime both ask."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Operator:
+    """How calls of one ATen overload become GPU work.
+
+    `lower` takes a builder and then the schema's arguments in order. It is the shape rule and the
+    acceptance test too: it returns the results, or raises `UnsupportedError` with the reason.
+    """
+
+    name: str
+    lower: Callable[..., Any]
+    whole: bool  # ExecuTorch is asked not to decompose it
+
+    @property
+    def family(self) -> str:
+        return self.lower.__module__.rpartition(".")[2]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, whole: bool = False) -> Callable[[Lowering], Lowering]:
+    """Registers a lowering. A name without a namespace is an ATen operator's."""
+
+    def register(lower: Lowering) -> Lowering:
+        for name in names:
+            qualified = name.replace("::", ".") if "::" in name else f"aten.{name}"
+            if qualified in OPERATORS:
+                raise ValueError(f"{qualified} is registered twice")
+            OPERATORS[qualified] = Operator(qualified, lower, whole)
+        return lower
+
+    return register
