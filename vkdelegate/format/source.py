@@ -1,0 +1,70 @@
+"""The bytes of a model or data file: memory-mapped from a path, or given directly."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+from typing import TypeAlias
+
+from vkdelegate.errors import FormatError
+
+PathOrBytes: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+
+class Source:
+    """Read-only bytes, with the name that messages use for them."""
+
+    def __init__(self, given: PathOrBytes) -> None:
+        self.path: str | None = None
+        if isinstance(given, (bytes, bytearray, memoryview)):
+            self.name = "the buffer"
+            self.data = memoryview(bytes(given))  # a copy only of what the caller could change
+        elif isinstance(given, (str, os.PathLike)):
+            self.name = os.fsdecode(given)
+            self.data, self._status = _map(self.name)
+            self.path = os.path.abspath(self.name)
+        else:
+            raise FormatError(
+                f"Expected a file's path or its bytes, but got {type(given).__name__}. "
+                "For an ExecuTorch program, pass its `.buffer`."
+            )
+
+    def reference(self) -> str | bytes:
+        """What opens this source again, in any process and working directory."""
+        return self.path if self.path is not None else bytes(self.data)
+
+    def damaged(self, cause: str) -> FormatError:
+        return FormatError(f"{self.name} is damaged: {cause}. Copy or export it again.")
+
+    def slice(self, start: int, size: int) -> memoryview:
+        if start + size > len(self.data):
+            raise self.damaged(f"it is cut short at {len(self.data)} bytes of {start + size}")
+        return self.data[start : start + size]
+
+    def check_unchanged(self) -> None:
+        """Refuses a file that was rewritten in place: its mapping now shows other bytes."""
+        if self.path is None:
+            return
+        try:
+            now = os.stat(self.path)
+        except OSError:
+            return  # a removed file stays mapped
+        then = self._status
+        same_contents = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
+        if os.path.samestat(now, then) and not same_contents:
+            raise FormatError(f"{self.name} was overwritten after it was loaded. Load it again.")
+
+
+def _map(path: str) -> tuple[memoryview, os.stat_result]:
+    try:
+        with open(path, "rb") as file:
+            status = os.fstat(file.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                raise FormatError(f"{path} is not a regular file. Read it and pass its bytes.")
+            if status.st_size == 0:
+                raise FormatError(f"{path} is empty. Copy or export it again.")
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), status
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FormatError(f"Cannot read {path}: {cause}. Check the path.") from None
