@@ -1,0 +1,75 @@
+"""Runs PyTorch models on any Vulkan GPU, as an ExecuTorch delegate.
+
+vkdelegate.export(module, example_inputs, "model.pte")
+model = vkdelegate.load("model.pte")
+result = model(x)
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from vkdelegate.errors import (
+    DeviceError,
+    DeviceLostError,
+    Error,
+    ExportError,
+    FormatError,
+    InputError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from vkdelegate.backend.export import export
+    from vkdelegate.bridge import register
+    from vkdelegate.partitioner import VulkanPartitioner
+    from vkdelegate.runtime.device_tensor import DeviceTensor
+    from vkdelegate.runtime.model import Model, load
+
+__all__ = [
+    "DeviceError",
+    "DeviceLostError",
+    "DeviceTensor",
+    "Error",
+    "ExportError",
+    "FormatError",
+    "InputError",
+    "Model",
+    "OutOfMemoryError",
+    "UnsupportedError",
+    "VulkanPartitioner",
+    "export",
+    "load",
+    "register",
+]
+
+# Imported on first use: running a file needs no torch, and exporting one needs no Vulkan.
+_HOMES = {
+    "DeviceTensor": "vkdelegate.runtime.device_tensor",
+    "Model": "vkdelegate.runtime.model",
+    "VulkanPartitioner": "vkdelegate.partitioner",
+    "export": "vkdelegate.backend.export",
+    "load": "vkdelegate.runtime.model",
+    "register": "vkdelegate.bridge",
+}
+
+if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'vkdelegate' has no attribute {name!r}")
+        try:
+            home = importlib.import_module(_HOMES[name])
+        except ModuleNotFoundError as error:
+            if (error.name or "").partition(".")[0] not in ("executorch", "torch"):
+                raise
+            raise ExportError(
+                f"vkdelegate.{name} needs {error.name}, which is not installed. "
+                "Install vkdelegate with its `export` extra."
+            ) from error
+        globals()[name] = getattr(home, name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

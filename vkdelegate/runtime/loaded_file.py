@@ -1,0 +1,100 @@
+"""A model file on a device: the weights, state and lifetime that all of its methods share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from vkdelegate.format import pte
+from vkdelegate.format.graph import Graph
+from vkdelegate.runtime.interpreter import Interpreter, foreign_operators
+from vkdelegate.runtime.method import Method, Runner, closed_error
+from vkdelegate.runtime.model_file import ModelFile
+from vkdelegate.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from vkdelegate.bridge.runner import NativeProgram
+
+
+class LoadedFile:
+    """Methods are loaded when first asked for. The GPU's modules are imported only here, because
+    importing them fails without a Vulkan loader."""
+
+    def __init__(self, file: ModelFile, selector: int | str | None) -> None:
+        from vkdelegate.runtime.vk.device import open_device
+        from vkdelegate.runtime.weights import Weights
+
+        self.selector = selector
+        self.device = open_device(selector)
+        self._file: ModelFile | None = file
+        self._lock = threading.RLock()
+        self._methods: dict[str, Method] = {}
+        self._buffers: dict[Hashable, Any] = {}
+        self._native: NativeProgram | None = None
+        self._weights = Weights(self.device, file.named_data)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self._weights.close)
+
+    @property
+    def file(self) -> ModelFile:
+        if self._file is None:
+            raise closed_error()
+        return self._file
+
+    def method(self, name: str | None) -> Method:
+        with self._lock:
+            plan = self.file.method(name)
+            if plan.name not in self._methods:
+                graphs = self.file.graphs(plan)
+                self.file.require_weights(plan, graphs)
+                signature = Signature(plan, graphs)
+                runner = self._runner(plan, graphs)
+                self._methods[plan.name] = Method(plan, signature, runner, self.device, self._lock)
+                self._cleanup.callback(self._methods[plan.name].close)
+            return self._methods[plan.name]
+
+    def reset_state(self) -> None:
+        with self._lock:
+            if self._file is None:
+                raise closed_error()
+            self._weights.reset_state()
+            self._buffers.clear()
+            if self._native is not None:
+                self._native.reset_state()
+
+    def close(self) -> None:
+        with self._lock:
+            self._file = self._native = None
+            self._buffers.clear()
+            self._cleanup.close()
+
+    def _runner(self, plan: pte.Method, graphs: dict[int, Graph]) -> Runner:
+        from vkdelegate.runtime.delegate import Delegate
+
+        if operators := self._foreign_operators(plan):
+            return self._native_program().runner(plan, operators, needs_bridge=bool(graphs))
+        with ExitStack() as made:
+            delegates = {}
+            for position, graph in graphs.items():
+                delegates[position] = Delegate(graph, self._weights)
+                made.callback(delegates[position].close)
+            runner = Interpreter(plan, graphs, delegates, self.file.named_data, self._buffers)
+            self._cleanup.push(made.pop_all())
+        return runner
+
+    def _foreign_operators(self, plan: pte.Method) -> list[str]:
+        # Buffers that the CPU shares between methods must all live in the same runtime.
+        peers = [plan]
+        if plan.shares_buffers:
+            peers = [method for method in self.file.methods.values() if method.shares_buffers]
+        return sorted({name for method in peers for name in foreign_operators(method)})
+
+    def _native_program(self) -> NativeProgram:
+        from vkdelegate.bridge.runner import NativeProgram
+
+        if self._native is None:
+            self._native = NativeProgram(self.file, self._weights)
+            self._cleanup.callback(self._native.close)
+        return self._native

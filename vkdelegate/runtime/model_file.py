@@ -1,0 +1,105 @@
+"""A .pte with its .ptd files, read and checked. Needs no GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from vkdelegate.errors import FormatError, InputError
+from vkdelegate.format import blob, pte
+from vkdelegate.format.graph import Graph, Role
+from vkdelegate.format.source import PathOrBytes, Source
+
+GRAPH_READERS = {blob.BACKEND_ID: blob.read_graph}
+
+
+class NamedData(Mapping[str, memoryview]):
+    """The weights of several files under one set of keys."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[Source, memoryview]] = {}
+
+    def add(self, source: Source, entries: Mapping[str, memoryview]) -> None:
+        for key, data in entries.items():
+            self._entries.setdefault(key, (source, data))
+
+    def __getitem__(self, key: str) -> memoryview:
+        source, data = self._entries[key]
+        source.check_unchanged()
+        return data
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+class ModelFile:
+    def __init__(self, model: PathOrBytes, data: Sequence[PathOrBytes] = ()) -> None:
+        self.source = Source(model)
+        program = pte.read_program(self.source)
+        self.methods = program.methods
+        self.named_data = NamedData()
+        self.named_data.add(self.source, program.named_data)
+        self.data_sources: list[Source] = []
+        for item in data:
+            self._add_data(item)
+
+    def method(self, name: str | None) -> pte.Method:
+        """The method of this name; for None, `forward` or else the only one that computes."""
+        if name is None:
+            working = [method.name for method in self.methods.values() if method.instructions]
+            name = working[0] if len(working) == 1 and "forward" not in self.methods else "forward"
+        if not isinstance(name, str) or name not in self.methods:
+            raise InputError(
+                f"{self.source.name} has no method {name!r}. Choose one of {list(self.methods)}."
+            )
+        return self.methods[name]
+
+    def graphs(self, method: pte.Method) -> dict[int, Graph]:
+        """The graph of each of our delegates in `method`, by the position of its instruction."""
+        self.source.check_unchanged()
+        graphs = {}
+        for position, call in enumerate(method.instructions):
+            if isinstance(call, pte.DelegateCall) and call.backend in GRAPH_READERS:
+                graphs[position] = GRAPH_READERS[call.backend](call.blob)
+                _check_call(method, call, graphs[position])
+        return graphs
+
+    def require_weights(self, method: pte.Method, graphs: Mapping[int, Graph]) -> None:
+        """Makes sure that every weight is at hand, if need be from the .ptd beside the model."""
+        keys = {value.data_key for graph in graphs.values() for value in graph.values} - {""}
+        keys |= {v.name for v in method.values if isinstance(v, pte.Tensor) and v.external}
+        if keys - set(self.named_data) and not self.data_sources and self.source.path:
+            sibling = os.path.splitext(self.source.path)[0] + ".ptd"
+            if os.path.isfile(sibling):
+                self._add_data(sibling)
+        if missing := keys - set(self.named_data):
+            searched = " or ".join(source.name for source in [self.source, *self.data_sources])
+            raise FormatError(
+                f"{len(missing)} of the model's weights, such as {min(missing)!r}, are not in "
+                f"{searched}. Pass the .ptd file that was exported with it, as `data=` or --data."
+            )
+
+    def _add_data(self, given: PathOrBytes) -> None:
+        source = Source(given)
+        self.named_data.add(source, pte.read_data(source))
+        self.data_sources.append(source)
+
+
+def _check_call(method: pte.Method, call: pte.DelegateCall, graph: Graph) -> None:
+    """Refuses a delegate call whose arguments are not what its graph declares."""
+    declared = [graph.values[index] for index in graph.inputs + graph.outputs]
+    fits = len(declared) == len(call.args)
+    for value, index in zip(declared, call.args):
+        given = method.values[index]
+        if value.role is Role.SCALAR:
+            fits &= isinstance(given, (int, float))
+        else:
+            fits &= isinstance(given, pte.Tensor) and given.dtype == str(value.dtype)
+    if not fits:
+        raise FormatError(
+            f"The file is damaged: {method.name!r} calls a delegate with arguments that its graph "
+            "does not declare. Copy or export it again."
+        )
