@@ -1,0 +1,5 @@
+import sys
+
+from vkdelegate.cli import main
+
+sys.exit(main())

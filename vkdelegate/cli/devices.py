@@ -1,0 +1,62 @@
+"""List the Vulkan devices, and mark the one that models run on.
+
+examples:
+  vkdelegate devices
+  VKDELEGATE_DEVICE=intel vkdelegate devices --json
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from vkdelegate.cli.terminal import print_table
+from vkdelegate.errors import DeviceError
+
+if TYPE_CHECKING:
+    from vkdelegate.runtime.vk.physical import PhysicalDevice
+
+_FIELDS = ("index", "name", "kind", "driver", "api_version", "memory_bytes")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print every detail as JSON")
+
+
+def execute(options: argparse.Namespace) -> None:
+    from vkdelegate.runtime.vk.instance import choose_device, list_devices
+
+    devices = list_devices()
+    try:
+        chosen = choose_device().index
+    except DeviceError:
+        if devices:  # the list is what helps to correct VKDELEGATE_DEVICE
+            _show(devices, None, options.json)
+        raise
+    _show(devices, chosen, options.json)
+
+
+def _show(devices: list[PhysicalDevice], chosen: int | None, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps([_details(device, chosen) for device in devices], indent=2))
+        return
+    rows = [
+        (
+            f"{device.index}{'*' if device.index == chosen else ''}",
+            *(device.name, device.kind, f"{device.memory_bytes / 2**30:.1f} GiB"),
+            "x".join(map(str, device.features.fragment or ["no"])),
+            *(device.api_version, device.driver),
+        )
+        for device in devices
+    ]
+    print_table(("index", "name", "kind", "memory", "matrix units", "Vulkan", "driver"), rows)
+
+
+def _details(device: PhysicalDevice, chosen: int | None) -> dict[str, Any]:
+    return {
+        **{name: getattr(device, name) for name in _FIELDS},
+        "default": device.index == chosen,
+        "features": dataclasses.asdict(device.features),
+    }

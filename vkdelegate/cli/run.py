@@ -1,0 +1,94 @@
+"""Run a model once, and show or save its results.
+
+examples:
+  vkdelegate run model.pte                       with seeded random inputs
+  vkdelegate run model.pte image.npy -o out.npz
+  vkdelegate run model.pte input_ids=ids.npy attention_mask=mask.bin
+  vkdelegate run model.pte inputs.safetensors --method encode --data weights.ptd
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vkdelegate.cli import array_files, inputs
+from vkdelegate.cli.terminal import plain, print_table
+from vkdelegate.runtime.conversion import Array
+
+_SHOWN_ELEMENTS = 6
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    inputs.add_arguments(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="or .npy, for one")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def execute(options: argparse.Namespace) -> None:
+    with inputs.load_model(options) as model:
+        method = model._method
+        signature = method.signature
+        words = inputs.input_words(options)
+        seed = None if words or not signature.inputs else options.seed
+        if seed is None:
+            values = inputs.read_inputs(signature, words)
+        else:
+            values = inputs.random_inputs(signature, seed)
+        if options.output:
+            array_files.check_output_path(options.output, len(signature.outputs))
+        start = time.perf_counter()
+        results = method.run(values)
+        milliseconds = (time.perf_counter() - start) * 1e3
+
+    arrays: dict[str, Array] = {}
+    for output, result in zip(signature.outputs, results):
+        if result is not None:
+            arrays[_unused_name(output.name, arrays)] = np.asarray(result)
+    if options.output:
+        array_files.write_arrays(options.output, arrays)
+
+    if options.json:
+        report = {
+            "device": model.device,
+            "method": signature.name,
+            "seed": seed,
+            "milliseconds": milliseconds,
+            "outputs": [_summary(name, array) for name, array in arrays.items()],
+        }
+        print(json.dumps(report, indent=2))
+        return
+    source = "" if seed is None else f", on random inputs (seed {seed})"
+    print(plain(f"{signature.name} on {model.device}: first call {milliseconds:.1f} ms{source}"))
+    rows = [(name, a.dtype, list(a.shape), _preview(a)) for name, a in arrays.items()]
+    print_table(("output", "type", "shape", "values"), rows)
+    if options.output:
+        print(plain(f"Wrote {options.output}"))
+
+
+def _unused_name(name: str, taken: dict[str, Array]) -> str:
+    """A name that is safe inside an archive. The model's own could be a path, or come twice."""
+    name = "".join(c if c.isalnum() or c in "_.- " else "_" for c in name[:200])
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    summary = {"name": name, "dtype": array.dtype.name, "shape": list(array.shape)}
+    if array.dtype.kind not in "biuf":
+        return summary
+    finite = array[np.isfinite(array)]
+    low, high = (finite.min().item(), finite.max().item()) if finite.size else (None, None)
+    return {**summary, "min": low, "max": high, "non_finite": array.size - finite.size}
+
+
+def _preview(array: Array) -> str:
+    style = "{:.5g}" if array.dtype.kind == "f" else "{}"
+    shown = " ".join(map(style.format, array.flat[:_SHOWN_ELEMENTS].tolist()))
+    return shown + (" ..." if array.size > _SHOWN_ELEMENTS else "")
