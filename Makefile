@@ -1,0 +1,30 @@
+# Each target first installs what it lacks, into .venv and .vulkan, and says so.
+# DRIVER=system uses the machine's own Vulkan driver even when that is a software one.
+
+PYTHON ?= python3
+DRIVER ?= auto
+TOOLS := $(PYTHON) scripts/with_tools.py
+GPU := $(TOOLS) --driver $(DRIVER)
+
+.PHONY: demo test lint format shaders check-install
+
+demo: ## export a small model, run it, and compare it with PyTorch
+	@$(GPU) python examples/demo.py
+
+test: ## run the tests; PYTEST_ARGS passes options on
+	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+lint: ## check style and types
+	@$(TOOLS) ruff check
+	@$(TOOLS) ruff format --check
+	@$(TOOLS) mypy
+
+format: ## mend what `make lint` can mend by itself
+	@$(TOOLS) ruff check --fix-only
+	@$(TOOLS) ruff format
+
+shaders: ## compile the shaders whose sources changed
+	@$(TOOLS) --glslc python vkdelegate/glsl/build.py
+
+check-install: ## install from a wheel and from a git URL, then export and run with each
+	@$(GPU) python scripts/check_install.py
