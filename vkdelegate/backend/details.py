@@ -1,0 +1,138 @@
+"""The backend that ExecuTorch calls. It finds this class by its name, which is the backend id."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from vkdelegate.backend.constants import buffer_updates
+from vkdelegate.backend.graph_builder import GraphBuilder, raw_bytes
+from vkdelegate.backend.options import Context, Options
+from vkdelegate.backend.partition import Partition
+from vkdelegate.errors import ExportError, FormatError
+from vkdelegate.format.blob import write_graph
+from vkdelegate.format.blob_checks import check_graph
+
+Methods = dict[str, list[Partition]]
+
+
+class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
+    @classmethod
+    def copy_exported_program_for_preprocess(
+        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> ExportedProgram:
+        return edge_program  # nothing here changes it, and a copy would double the weights
+
+    @staticmethod
+    def preprocess(
+        edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> PreprocessResult:
+        results = VkDelegateBackend.preprocess_multimethod(
+            {"": [edge_program]}, {"": [compile_specs]}
+        )
+        return results[""][0]
+
+    @classmethod
+    def preprocess_multimethod(
+        cls,
+        edge_programs: dict[str, list[ExportedProgram]],
+        compile_specs: dict[str, list[list[CompileSpec]]],
+    ) -> dict[str, list[PreprocessResult]]:
+        changed = {
+            name
+            for programs in edge_programs.values()
+            for program in programs
+            for name in (*buffer_updates(program), *Context.of(program).changed_buffers)
+        }
+        methods = {
+            method: [
+                Partition(program, Options.from_specs(specs), changed)
+                for program, specs in zip(programs, compile_specs[method])
+            ]
+            for method, programs in edge_programs.items()
+        }
+        _check_kept_modules(methods)
+        _check_shared_state(methods)
+        names = _state_names(methods)
+        halves = _choose_halves([each for partitions in methods.values() for each in partitions])
+        return {
+            method: [_serialize(GraphBuilder(each, halves, names[method])) for each in partitions]
+            for method, partitions in methods.items()
+        }
+
+
+def _serialize(builder: GraphBuilder) -> PreprocessResult:
+    graph = builder.build()
+    try:
+        check_graph(graph)
+    except FormatError as error:
+        raise ExportError(f"The model does not fit the file format. {error}") from error
+    return PreprocessResult(
+        processed_bytes=write_graph(graph),
+        data_store_output=builder.store.get_named_data_store_output(),
+    )
+
+
+def _check_kept_modules(methods: Methods) -> None:
+    partitions = [each for partitions in methods.values() for each in partitions]
+    known = set().union(*(each.context.modules for each in partitions))
+    unknown = {name for each in partitions for name in each.options.keep_fp32} - known
+    if unknown:
+        raise ExportError(
+            f"keep_fp32 names {sorted(unknown)}, but the model calls no such module. Use a path "
+            "from model.named_modules(), or a module's class."
+        )
+
+
+def _check_shared_state(methods: Methods) -> None:
+    on_cpu = {
+        name: method
+        for method, partitions in methods.items()
+        for each in partitions
+        for name in each.context.cpu_buffers
+    }
+    for method, partitions in methods.items():
+        for name in (name for each in partitions for name in each.state.values()):
+            if name in on_cpu:
+                raise ExportError(
+                    f"The buffer {name!r} would be on the GPU in method {method!r} but on the CPU "
+                    f"in method {on_cpu[name]!r}, so they could not share it. Use "
+                    "vkdelegate.export, and see the partitioner's report for what stays on the CPU."
+                )
+
+
+def _state_names(methods: Methods) -> dict[str, dict[str, str]]:
+    """New names, by method, for buffers that only happen to be called the same."""
+    first: dict[str, torch.Tensor] = {}
+    names: dict[str, dict[str, str]] = defaultdict(dict)
+    for method, partitions in methods.items():
+        for partition in partitions:
+            for node, name in partition.state.items():
+                tensor, unique = partition.tensors[node], name
+                while not _is_same(first.setdefault(unique, tensor), tensor):
+                    unique += "'"
+                names[method][name] = unique
+    return names
+
+
+def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
+    alike = left.shape == right.shape and left.dtype == right.dtype
+    return left is right or (alike and torch.equal(raw_bytes(left), raw_bytes(right)))
+
+
+def _choose_halves(partitions: list[Partition]) -> set[Node]:
+    """Methods share state, so they must agree on what is wide and on how it is stored."""
+    wide_state: set[str] = set()
+    while True:
+        known = len(wide_state)
+        halves = set().union(*(each.choose_halves(wide_state) for each in partitions))
+        if len(wide_state) == known:
+            break
+    state = [(node, name) for each in partitions for node, name in each.state.items()]
+    in_full = {name for node, name in state if node not in halves}
+    return halves - {node for node, name in state if name in in_full}

@@ -1,0 +1,148 @@
+"""Builds the plain graph of a partition, and stores its tensors."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore
+from torch import fx
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.calls import Call
+from vkdelegate.backend.partition import Partition
+from vkdelegate.backend.plan import SIZE_ASSERTION
+from vkdelegate.backend.symbols import example
+from vkdelegate.format.blob_checks import MAX_SIZE
+from vkdelegate.format.dtypes import DType
+from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
+
+_DATA_ALIGNMENT = 64
+_MAX_LABEL_LENGTH = 400
+_SCALAR_TYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
+
+
+class GraphBuilder:
+    """`halves` holds the calls and tensors that may be float16. `names` renames state."""
+
+    def __init__(
+        self, partition: Partition, halves: Container[fx.Node], names: Mapping[str, str]
+    ) -> None:
+        self.store = NamedDataStore()
+        self._partition = partition
+        self._halves = halves
+        self._state_names = names
+        self._graph = Graph(symbols=partition.symbols.symbols)
+        self._indices: dict[fx.Node, int] = {}
+        self._unclaimed: set[int] = set()  # results of nodes that are not yet outputs or updates
+
+    def build(self) -> Graph:
+        partition, graph = self._partition, self._graph
+        for node in partition.inputs:
+            self._add_input(node)
+        for node, tensor in partition.tensors.items():
+            self._add_tensor(node, tensor)
+        for node, call in partition.calls.items():
+            self._add_call(node, call)
+        graph.updates = [
+            (self._indices[s], self._claim(new)) for s, new in partition.updates.items()
+        ]
+        graph.outputs = [self._claim(node) for node in partition.outputs]
+        return graph
+
+    def _add_input(self, node: fx.Node) -> None:
+        name = self._partition.context.name_in_method(node)
+        index = self._indices[node] = self._graph.add_value(_value(name, node.meta["val"]))
+        self._graph.inputs.append(index)
+        self._declare_shape(index, node)
+        bounds = self._partition.symbols.bounds_of(node.meta["val"])
+        # Like torch, take lower bounds of up to 2 for a by-product of tracing.
+        if bounds is not None and bounds.lower > 2:
+            self._require("ge", index, bounds.lower, f"{name} >= {bounds.lower}")
+        if bounds is not None and bounds.upper < MAX_SIZE:
+            self._require("le", index, bounds.upper, f"{name} <= {bounds.upper}")
+
+    def _require(self, comparison: str, index: int, limit: int, message: str) -> None:
+        holds = self._graph.add_value(Value(message, DType.BOOL, role=Role.SCALAR))
+        self._graph.nodes.append(Node(f"sym.{comparison}", (Ref(index), limit), (holds,)))
+        self._graph.nodes.append(Node(SIZE_ASSERTION, (Ref(holds), message), ()))
+
+    def _add_tensor(self, node: fx.Node, tensor: torch.Tensor) -> None:
+        partition = self._partition
+        is_state = node in partition.state
+        name = str(partition.held[node].target) if node in partition.held else node.name
+        value = Value(
+            name=self._state_names.get(name, name) if is_state else name,
+            dtype=calls.dtype_of(tensor.dtype),
+            shape=tuple(tensor.shape),
+            role=Role.STATE if is_state else Role.CONSTANT,
+            stored=DType.FLOAT16 if node in self._halves else None,
+        )
+        raw = raw_bytes(tensor.half() if node in self._halves else tensor)
+        if not is_state or raw.any():
+            data = raw.numpy().tobytes()
+            value = replace(value, data_key=hashlib.sha256(data).hexdigest()[:32])
+            external = partition.options.external_weights
+            self.store.add_named_data(value.data_key, data, _DATA_ALIGNMENT, external)
+        self._indices[node] = self._graph.add_value(value)
+
+    def _add_call(self, node: fx.Node, call: Call) -> None:
+        if call.op == "aten.clone" and all(user.op == "output" for user in node.users):
+            self._indices[node] = self._indices[call.args["self"]]  # `_claim` copies if it must
+            return
+        examples = calls.results(node)
+        if node in self._partition.plan.items:
+            examples = calls.results(call.args["self"])
+        arguments = call.arguments(lambda operand: Ref(self._indices[operand]))
+        outputs = self._append(call.op, arguments, examples, node, half=node in self._halves)
+        if not isinstance(node.meta.get("val"), list | tuple):
+            self._indices.update(zip([node], outputs))
+        for user in filter(calls.is_getitem, node.users):
+            position: Any = user.args[1]
+            self._indices[user] = outputs[position]
+
+    def _append(
+        self, op: str, args: tuple[Argument, ...], examples: list[Any], node: fx.Node, *, half: bool
+    ) -> tuple[int, ...]:
+        suffixes = [""] if len(examples) == 1 else [f".{n}" for n in range(len(examples))]
+        outputs = tuple(
+            self._graph.add_value(_value(node.name + suffix, each))
+            for suffix, each in zip(suffixes, examples)
+        )
+        layer = calls.layer_of(node)[-_MAX_LABEL_LENGTH:]
+        self._graph.nodes.append(Node(op, args, outputs, layer, calls.source_of(node), half))
+        self._unclaimed.update(outputs)
+        return outputs
+
+    def _claim(self, node: fx.Node) -> int:
+        """The value for an output or an update. Each tensor is a node's result, and its own."""
+        index = self._indices[node]
+        if index not in self._unclaimed and self._graph.values[index].role is not Role.SCALAR:
+            (index,) = self._append(
+                "aten.clone", (Ref(index), None), calls.results(node), node, half=False
+            )
+        self._unclaimed.discard(index)
+        self._declare_shape(index, node)
+        return index
+
+    def _declare_shape(self, index: int, node: fx.Node) -> None:
+        if isinstance(node.meta["val"], torch.Tensor):
+            shape = self._partition.symbols.shape(node.meta["val"])
+            self._graph.values[index] = replace(self._graph.values[index], shape=shape)
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements in row-major order, as uint8."""
+    flat = tensor.resolve_neg().contiguous().view(-1)
+    # A tensor of at most one element counts as contiguous whatever its stride is.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _value(name: str, result: Any) -> Value:
+    if result is None or isinstance(result, torch.Tensor):
+        # A result that nothing uses may be absent, or of a type that the GPU lacks.
+        return Value(name, calls.DTYPES.get(getattr(result, "dtype", torch.float32), DType.FLOAT32))
+    return Value(name, _SCALAR_TYPES[type(example(result))], role=Role.SCALAR)

@@ -1,0 +1,102 @@
+"""What the partitioner tells the backend."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.symbols import Bounds, read_bounds
+from vkdelegate.errors import ExportError
+
+_META_KEY = "vkdelegate"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's choices. They travel as compile specs, and so are recorded in the .pte."""
+
+    precision: str = "fp32"
+    keep_fp32: Sequence[str] = ()
+    external_weights: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in ("fp32", "fp16"):
+            raise ExportError(f"precision must be 'fp32' or 'fp16', not {self.precision!r}.")
+        name = self.external_weights
+        if name is not None and not (isinstance(name, str) and re.fullmatch(r"[^/\\]+", name)):
+            raise ExportError(
+                f"external_weights must name a .ptd file without its folder or suffix, such as "
+                f"'weights', not {name!r}."
+            )
+
+    def to_specs(self) -> list[CompileSpec]:
+        return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]
+
+    @classmethod
+    def from_specs(cls, specs: Sequence[CompileSpec]) -> Options:
+        try:
+            return cls(**{spec.key: json.loads(spec.value) for spec in specs})
+        except (TypeError, ValueError) as error:
+            raise ExportError(
+                f"The compile specs are not valid ({error}). Let VulkanPartitioner make them."
+            ) from error
+
+    def keeps_fp32(self, node: Node) -> bool:
+        return bool(self.keep_fp32) and not module_names(node).isdisjoint(self.keep_fp32)
+
+
+def module_names(node: Node) -> set[str]:
+    """Every name by which `keep_fp32` can mean a module around this call."""
+    names = set()
+    for path, kind in calls.modules_of(node):
+        parts = path.split(
+            "."
+        )  # a ModuleList is never called, so only its children's paths show it
+        names.update(".".join(parts[: length + 1]) for length in range(len(parts)))
+        names.update((kind, kind.rpartition(".")[2]))
+    return names
+
+
+@dataclass
+class Context:
+    """Facts about a whole method that no single partition shows. They travel on its nodes."""
+
+    bounds: Bounds
+    modules: set[str]
+    wide: set[str] = field(default_factory=set)  # the nodes whose results half cannot hold
+    exact: set[str] = field(default_factory=set)  # and those whose results it must not round
+    cpu_buffers: set[str] = field(default_factory=set)  # the buffers that ExecuTorch holds
+    changed_buffers: set[str] = field(default_factory=set)
+
+    def attach(self, node: Node) -> None:
+        # ExecuTorch renames nodes as it moves them, so each carries the name that it has here.
+        node.meta[_META_KEY] = (self, self.label(node))
+
+    @staticmethod
+    def label(node: Node) -> str:
+        # An argument called `input` is a node called `input_1`, but keeps its name as its target.
+        return str(node.target) if node.op == "placeholder" else node.name
+
+    @staticmethod
+    def name_in_method(node: Node) -> str:
+        return str(node.meta[_META_KEY][1]) if _META_KEY in node.meta else Context.label(node)
+
+    @classmethod
+    def of(cls, program: ExportedProgram) -> Context:
+        for node in program.graph.nodes:
+            if node.op == "call_function" and _META_KEY in node.meta:
+                context: Context = node.meta[_META_KEY][0]
+                return context
+        return cls.describe(program)  # lowered whole, without a partitioner
+
+    @classmethod
+    def describe(cls, program: ExportedProgram) -> Context:
+        modules = {name for node in program.graph.nodes for name in module_names(node)}
+        return cls(read_bounds(program, as_exported=False), modules)

@@ -1,0 +1,162 @@
+"""One partition, reduced to the calls and the tensors that its plain graph needs."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
+
+from vkdelegate.backend import calls, constants
+from vkdelegate.backend.acceptance import check, stands_for_scalar
+from vkdelegate.backend.calls import Call
+from vkdelegate.backend.options import Context, Options
+from vkdelegate.backend.plan import SIZE_ASSERTION, make_plan
+from vkdelegate.backend.precision import Precision, is_float32, peak, recurrent_state
+from vkdelegate.backend.symbols import SymbolTable
+from vkdelegate.errors import ExportError, UnsupportedError
+
+_ARITHMETIC = ("aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.div.Tensor")
+_LIFTED_SCALAR = "_lifted_tensor_constant"
+
+
+class Partition:
+    """`shared` names the buffers that any method changes: those are state, if only read here."""
+
+    def __init__(self, program: ExportedProgram, options: Options, shared: Container[str]) -> None:
+        self.program = program
+        self.options = options
+        self.context = Context.of(program)
+        self.symbols = SymbolTable(self.context.bounds)
+        self.held = constants.held_tensors(program)
+        self.state = {
+            node: str(spec.target)
+            for node, spec in self.held.items()
+            if spec.kind is InputKind.BUFFER and spec.target in shared
+        }
+        new_contents = constants.buffer_updates(program)
+        self.updates = {
+            n: new_contents[name] for n, name in self.state.items() if name in new_contents
+        }
+        self.inputs = [n for n in program.graph.find_nodes(op="placeholder") if n not in self.held]
+        specs = program.graph_signature.output_specs
+        self.outputs: list[Node] = [
+            node
+            for spec, node in zip(specs, constants.returned(program.graph))
+            if spec.kind is not OutputKind.BUFFER_MUTATION
+        ]
+        fixed = {node: spec for node, spec in self.held.items() if node not in self.state}
+        self.plan = make_plan(program.graph, fixed, {})
+        for node, reason in self.plan.refused.items():
+            raise ExportError(
+                f"{calls.name_of(node)} at {calls.source_of(node) or node.name} cannot run on the "
+                f"GPU: {reason}. Leave it out with VulkanPartitioner(block=[...])."
+            )
+        self.calls, stored = self._live_calls()
+        self.tensors = {
+            node: tensor.float() if stands_for_scalar(tensor) and node not in self.state else tensor
+            for node, tensor in constants.evaluate(program, [*stored, *self.state])
+        }
+
+    def choose_halves(self, wide_state: set[str]) -> set[Node]:
+        """The calls and tensors that may be float16. Adds to `wide_state` what it finds."""
+        if self.options.precision != "fp16":
+            return set()
+        # Folded calls count too: a constant may be wide because of how it was made.
+        every_call = {**describable_calls(self.program), **self.calls}
+        peaks = {node: peak(tensor) for node, tensor in self.tensors.items() if is_float32(node)}
+        recurrent = recurrent_state(self.calls, self.updates)
+        wide_state.update(self.state[node] for node in recurrent)
+        name = self.context.name_in_method
+        precision = Precision(
+            every_call,
+            peaks,
+            wide=[node for node in self.inputs if name(node) in self.context.wide]
+            + [node for node, state in self.state.items() if state in wide_state],
+            exact=[calls.producer(n) for n in self.outputs if name(n) in self.context.exact]
+            + [calls.producer(self.updates[node]) for node in recurrent],
+        )
+        halves = precision.halves(self.calls, self.options.keeps_fp32)
+        for node, state in self.state.items():
+            written = calls.producer(self.updates.get(node, node))
+            if written in precision.wide or node in precision.wide or node in precision.exact:
+                wide_state.add(state)
+        return halves - (self.tensors.keys() & {*self.outputs})
+
+    def _live_calls(self) -> tuple[dict[Node, Call], list[Node]]:
+        """The calls that the results need, in order, and the constants that those read."""
+        needed = {*self.outputs, *self.updates.values()}
+        live, stored = {}, []
+        for node in reversed(self.program.graph.nodes):
+            if node not in needed and not self._must_be_checked(node):
+                continue
+            if node in self.plan.run:
+                live[node] = self._simplified(node, self.plan.run[node])
+                needed.update(operand for _, operand in live[node].operands())
+            elif calls.producer(node) in self.plan.run:
+                needed.add(calls.producer(node))
+            elif node in self.plan.origins:
+                stored.append(node)
+        return dict(reversed(live.items())), stored
+
+    def _must_be_checked(self, node: Node) -> bool:
+        if node not in self.plan.run or self.plan.run[node].op != SIZE_ASSERTION:
+            return False
+        condition: Any = node.args[0]
+        value = condition.meta["val"] if isinstance(condition, Node) else condition
+        return not self.symbols.always_holds(value)
+
+    def _simplified(self, node: Node, call: Call) -> Call:
+        """Undoes ExecuTorch's wrapping of numbers in tensors.
+
+        It casts them to the other operand's type, so that `half * 1e5` would be infinite, and sends
+        every integer that is not a constant through int32.
+        """
+        if call.op == "aten._to_copy" and call.args["dtype"] is not None:
+            wrapped = call.args["self"]
+            if _wraps_number(wrapped) and wrapped in self.plan.run:
+                return self.plan.run[wrapped].with_args(dtype=call.args["dtype"])
+        if call.op in _ARITHMETIC:
+            number = self._number_behind(call.args["other"])
+            if number is not None and number not in self.plan.items:
+                direct = call.with_args(other=number)
+                try:
+                    check(node, direct, self.plan.origins, self.plan.items)
+                except UnsupportedError:
+                    return call
+                return direct
+        return call
+
+    def _number_behind(self, operand: Any) -> Any:
+        if not isinstance(operand, Node):
+            return None
+        source = operand
+        if calls.name_of(operand) == "aten._to_copy" and operand.meta["val"].is_floating_point():
+            source = operand.all_input_nodes[0]
+        spec = self.held.get(source)
+        if spec and str(spec.target).startswith(_LIFTED_SCALAR) and source.meta["val"].dim() == 0:
+            return constants.contents(self.program, spec).item()
+        return source.args[0] if _wraps_number(source) else None
+
+
+def _wraps_number(node: Node) -> bool:
+    """Whether this is the tensor that ExecuTorch makes of a size, or of what `.item()` gave."""
+    if calls.name_of(node) != "aten.scalar_tensor" or not isinstance(node.args[0], Node):
+        return False
+    wrapped_as = {torch.SymInt: torch.int32, torch.SymFloat: torch.float32}
+    return bool(node.meta["val"].dtype == wrapped_as.get(type(node.args[0].meta["val"])))
+
+
+def describable_calls(program: ExportedProgram) -> dict[Node, Call]:
+    """Every call in order, whether or not the GPU can run it."""
+    found = {}
+    for node in program.graph.nodes:
+        if node.op == "call_function" and not calls.is_getitem(node):
+            try:
+                found[node] = calls.describe(node)
+            except UnsupportedError:
+                found[node] = Call("unknown", {"operands": tuple(node.all_input_nodes)})
+    return found

@@ -1,0 +1,154 @@
+"""The partitioner that users hand to ExecuTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.details import VkDelegateBackend
+from vkdelegate.backend.options import Context, Options
+from vkdelegate.backend.partition import describable_calls
+from vkdelegate.backend.precision import Precision, is_float32, peak
+from vkdelegate.backend.symbols import Bounds, read_bounds, shape_environment
+from vkdelegate.errors import ExportError
+from vkdelegate.partitioner import preparation
+from vkdelegate.partitioner.grouping import Grouping
+from vkdelegate.partitioner.report import PartitionReport, Refusal
+from vkdelegate.partitioner.selection import BLOCKED, OperatorList
+
+_DELEGATE_CALL = "executorch_call_delegate"
+
+
+class VulkanPartitioner(Partitioner):  # type: ignore[misc]
+    """Sends every operator that it can to a Vulkan GPU.
+
+    Args:
+        precision: "fp32" computes in the model's own types. "fp16" stores weights and ordinary
+            activations as float16, and still takes and returns float32.
+        keep_fp32: Modules that "fp16" leaves alone, by path or by class.
+        allow: If given, only these operators go to the GPU: names such as "mm" or
+            "aten.add.Tensor", or objects from `torch.ops`.
+        block: Operators that stay on the CPU.
+        external_weights: Puts the weights in a .ptd file of this name, without the suffix.
+
+    Attributes:
+        report: What went to the GPU, what did not, and why.
+    """
+
+    def __init__(
+        self,
+        *,
+        precision: str = "fp32",
+        keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
+        allow: Iterable[Any] | None = None,
+        block: Iterable[Any] = (),
+        external_weights: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        super().__init__()
+        if unknown:
+            raise ExportError(
+                f"Unknown option {next(iter(unknown))!r}. The options are precision, keep_fp32, "
+                "allow, block and external_weights."
+            )
+        modules = tuple(map(_module_name, _as_list(keep_fp32)))
+        self._options = Options(precision, modules, external_weights)
+        self._allow = None if allow is None else OperatorList(_as_list(allow))
+        self._block = OperatorList(_as_list(block))
+        self._true_bounds: WeakKeyDictionary[Any, Bounds] = WeakKeyDictionary()
+        self.report = PartitionReport()
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        environment = shape_environment(exported_program)
+        if environment is not None:
+            self._true_bounds[environment] = read_bounds(exported_program, as_exported=True)
+        program = preparation.decompose(
+            exported_program, lambda node: self._allows(node) and node not in self._block
+        )
+        preparation.separate_outputs(program)
+        preparation.add_token(program)
+        return program
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        return preparation.whole_operators(ep), None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        nodes = exported_program.graph.nodes
+        blocked = {
+            node: BLOCKED
+            for node in nodes
+            if node.op == "call_function" and not calls.is_getitem(node) and node in self._block
+        }
+        grouping = Grouping(exported_program, blocked, self._allows)
+        context = self._describe(exported_program, grouping)
+        numbers = {group: n for n, group in enumerate(sorted(set(grouping.groups.values())))}
+        for node in nodes:
+            context.attach(node)
+            if node in grouping.groups:
+                node.meta["delegation_tag"] = f"vkdelegate{numbers[grouping.groups[node]]}"
+            elif node in grouping.held and grouping.held[node].target in grouping.updates:
+                node.meta["et_init_buffer"] = True  # or ExecuTorch drops its initial contents
+            self._record(node, grouping)
+        self.report.delegates += len(numbers)
+        spec = DelegationSpec(VkDelegateBackend.__name__, self._options.to_specs())
+        return PartitionResult(exported_program, {f"vkdelegate{n}": spec for n in numbers.values()})
+
+    def _allows(self, node: Node) -> bool:
+        return self._allow is None or node in self._allow
+
+    def _describe(self, program: ExportedProgram, grouping: Grouping) -> Context:
+        context = Context.describe(program)
+        if context.bounds:
+            context.bounds.update(self._true_bounds.get(shape_environment(program), {}))
+        context.changed_buffers = set(grouping.updates)
+        context.cpu_buffers = {
+            str(spec.target)
+            for node, spec in grouping.held.items()
+            if spec.kind is InputKind.BUFFER
+            and node not in grouping.groups
+            and (node.users or spec.target in grouping.updates)
+        }
+        if self._options.precision == "fp16" and grouping.on_cpu:
+            # Of the constants, only scalars are known yet. The backend sees the others.
+            known = {node: getattr(node.meta["val"], "constant", None) for node in grouping.held}
+            peaks = {n: peak(t) for n, t in known.items() if t is not None and is_float32(n)}
+            precision = Precision(describable_calls(program), peaks)
+            for node in program.graph.nodes:
+                if calls.producer(node) in precision.wide:
+                    context.wide.add(context.label(node))
+                if calls.producer(node) in precision.exact:
+                    context.exact.add(context.label(node))
+        return context
+
+    def _record(self, node: Node, grouping: Grouping) -> None:
+        op = calls.name_of(node)
+        if grouping.is_bookkeeping(node) or op == _DELEGATE_CALL:
+            return
+        if node in grouping.groups:
+            self.report.delegated[op] += 1
+        else:
+            place = calls.layer_of(node), calls.source_of(node)
+            self.report.refused.append(Refusal(node.name, op, grouping.on_cpu[node], *place))
+
+
+def _as_list(items: Any) -> list[Any]:
+    is_single = isinstance(items, str | type) or callable(items) or not isinstance(items, Iterable)
+    return [items] if is_single else list(items)
+
+
+def _module_name(module: Any) -> str:
+    if isinstance(module, type):
+        return f"{module.__module__}.{module.__qualname__}"
+    if not isinstance(module, str):
+        raise ExportError(
+            f"keep_fp32 takes paths and classes of modules, not a {type(module).__name__}."
+        )
+    return module

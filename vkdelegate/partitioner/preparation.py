@@ -1,0 +1,136 @@
+"""Prepares an ATen program so that it can become one delegate."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.exir.tracer import _default_decomposition_table
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Node
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.acceptance import accept
+from vkdelegate.backend.constants import returned
+from vkdelegate.errors import UnsupportedError
+from vkdelegate.ops import OPERATORS
+
+TOKEN_BUFFER = "_vkdelegate_token"
+
+# ExecuTorch removes these where they change nothing, which can make two outputs one.
+_MAYBE_IDENTITIES = ("aten.alias", "aten.slice", "aten.slice_copy", "aten._to_copy", "aten.copy")
+
+
+def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> ExportedProgram:
+    """Decomposes all but the operators that the GPU runs whole, in the forms that they have here.
+
+    This cannot wait for ExecuTorch, which asks what to keep before the operators inside composite
+    ones have come to light.
+    """
+    kept = {name for name, operator in OPERATORS.items() if operator.whole}
+    while True:
+        table = _default_decomposition_table()
+        for target in [target for target in table if calls.operator_name(target) in kept]:
+            table.pop(target)
+        program = program.run_decompositions(table)
+        refused = {
+            calls.name_of(node)
+            for module in program.graph_module.modules()
+            if isinstance(module, torch.fx.GraphModule)
+            for node in module.graph.nodes
+            if calls.name_of(node) in kept
+            and not (module is program.graph_module and selected(node) and _is_accepted(node))
+        }
+        if not refused:
+            return program
+        kept -= refused
+
+
+def whole_operators(program: ExportedProgram) -> list[Any]:
+    """The operators that `decompose` has kept."""
+    targets = {node.target for node in program.graph.nodes}
+    return [
+        target
+        for target in targets
+        if isinstance(target, torch._ops.OpOverload)
+        and getattr(OPERATORS.get(calls.operator_name(target)), "whole", False)
+    ]
+
+
+def separate_outputs(program: ExportedProgram) -> None:
+    """Clones each output that is a held tensor or an input, or doubles as a buffer's new contents.
+
+    ExecuTorch can lower none of those into a delegate.
+    """
+    graph, specs = program.graph, program.graph_signature.output_specs
+    outputs = returned(graph)
+    roots = [_root(output) for output in outputs]
+    uses = Counter(roots)
+    written = {root for root, spec in zip(roots, specs) if spec.kind is not OutputKind.USER_OUTPUT}
+    for position, (output, root, spec) in enumerate(zip(list(outputs), roots, specs)):
+        if not isinstance(spec.arg, TensorArgument):
+            continue
+        if root.op == "placeholder" or (root in written and uses[root] > 1):
+            with graph.inserting_before(graph.output_node()):
+                clone = graph.call_function(torch.ops.aten.clone.default, (output,))
+            with output.meta["val"].fake_mode:
+                clone.meta["val"] = output.meta["val"].clone()
+            clone.meta["nn_module_stack"] = output.meta.get("nn_module_stack", {})
+            outputs[position] = clone
+            spec.arg = TensorArgument(clone.name)
+    graph.output_node().args = (tuple(outputs),)
+    program.graph_module.recompile()
+
+
+def add_token(program: ExportedProgram) -> None:
+    """Gives a method that only changes buffers, such as a reset, one more buffer to write.
+
+    That one stays outside the delegate, which thus has a result and is not removed as dead code.
+    """
+    graph, signature = program.graph, program.graph_signature
+    kinds = {spec.kind for spec in signature.output_specs if isinstance(spec.arg, TensorArgument)}
+    if kinds != {OutputKind.BUFFER_MUTATION}:
+        return
+    outputs = returned(graph)
+    position = sum(spec.kind is InputKind.PARAMETER for spec in signature.input_specs)
+    with graph.inserting_before(graph.find_nodes(op="placeholder")[position]):
+        token = graph.placeholder(f"b{TOKEN_BUFFER}")
+    with graph.inserting_before(graph.output_node()):
+        update = graph.call_function(torch.ops.aten.full.default, ([1], 0.0))
+    with outputs[0].meta["val"].fake_mode:
+        token.meta["val"], update.meta["val"] = torch.zeros(1), torch.zeros(1)
+    graph.output_node().args = ((update, *outputs),)
+    program.state_dict[TOKEN_BUFFER] = torch.zeros(1)
+    signature.input_specs.insert(
+        position, InputSpec(InputKind.BUFFER, TensorArgument(token.name), TOKEN_BUFFER, True)
+    )
+    signature.output_specs.insert(
+        0, OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(update.name), TOKEN_BUFFER)
+    )
+    program.graph_module.recompile()
+
+
+def _root(output: Any) -> Any:
+    while isinstance(output, Node):
+        name = calls.without_overload(calls.name_of(output))
+        if name not in _MAYBE_IDENTITIES:
+            break
+        output = output.args[1 if name == "aten.copy" else 0]
+    return output
+
+
+def _is_accepted(node: Node) -> bool:
+    try:
+        accept(node)
+    except UnsupportedError:
+        return False
+    return True
