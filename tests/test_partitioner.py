@@ -82,7 +82,7 @@ def test_each_refusal_has_its_reason():
     assert found["aten.tanh"] == "float64 stays on the CPU"
     assert "rank above 8" in found["aten.neg"]
     assert "depends on the data" in found["aten.nonzero"]
-    assert exported.ops == ["aten.add.Tensor"]
+    assert exported.ops == ["aten.add.Tensor", "aten.select_copy.int"]
     assert_matches(exported, model, (X,))
 
 

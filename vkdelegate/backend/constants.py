@@ -117,7 +117,7 @@ def evaluate(
 
 def _run(node: Node, values: dict[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    function = calls.overload(node) or node.target
+    function: Any = calls.overload(node) or node.target
     try:
         result = function(*args, **{k: v for k, v in kwargs.items() if k != "dim_order"})
     except (IndexError, RuntimeError) as error:

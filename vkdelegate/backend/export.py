@@ -134,9 +134,8 @@ def _trace(
         return given
 
     try:
-        if isinstance(
-            dynamic_shapes, torch.export.ShapesCollection
-        ):  # it knows tensors by identity
+        # A collection knows its tensors by identity, so it is read before any is replaced.
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = pytree.tree_map(plain, (args, kwargs))
         return torch.export.export(

@@ -22,6 +22,7 @@ from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
 
 _DATA_ALIGNMENT = 64
 _MAX_LABEL_LENGTH = 400
+_IDENTITIES = ("aten.clone", "aten.alias_copy", "aten.detach_copy")  # no value is ever changed
 _SCALAR_TYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
 
 
@@ -90,8 +91,8 @@ class GraphBuilder:
         self._indices[node] = self._graph.add_value(value)
 
     def _add_call(self, node: fx.Node, call: Call) -> None:
-        if call.op == "aten.clone" and all(user.op == "output" for user in node.users):
-            self._indices[node] = self._indices[call.args["self"]]  # `_claim` copies if it must
+        if call.op in _IDENTITIES:
+            self._indices[node] = self._indices[call.args["self"]]
             return
         examples = calls.results(node)
         if node in self._partition.plan.items:

@@ -54,11 +54,10 @@ class Options:
 
 def module_names(node: Node) -> set[str]:
     """Every name by which `keep_fp32` can mean a module around this call."""
-    names = set()
+    names: set[str] = set()
     for path, kind in calls.modules_of(node):
-        parts = path.split(
-            "."
-        )  # a ModuleList is never called, so only its children's paths show it
+        # A ModuleList is never called, so only its children's paths show it.
+        parts = path.split(".")
         names.update(".".join(parts[: length + 1]) for length in range(len(parts)))
         names.update((kind, kind.rpartition(".")[2]))
     return names
