@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from vkdelegate.errors import UnsupportedError
+from vkdelegate.ir.builder import Builder
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -41,3 +44,11 @@ def operator(*names: str, whole: bool = False) -> Callable[[Lowering], Lowering]
         return lower
 
     return register
+
+
+def apply(builder: Builder, name: str, arguments: Sequence[Any]) -> list[Any]:
+    """Lowers one call and returns its results."""
+    if name not in OPERATORS:
+        raise UnsupportedError(f"{name} has no GPU implementation")
+    results = OPERATORS[name].lower(builder, *arguments)
+    return list(results) if isinstance(results, tuple | list) else [results]

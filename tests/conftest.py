@@ -1,0 +1,37 @@
+import os
+
+import pytest
+import torch
+
+# Set before the Vulkan instance exists. A machine without the layer can opt out with 0.
+os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
+# Without this, synchronization validation ignores what shaders read and write.
+os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
+
+from vkdelegate.ir.features import LEVELS
+from vkdelegate.runtime.vk.instance import validation_messages
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_validation_messages():
+    yield
+    messages = validation_messages.copy()
+    validation_messages.clear()
+    assert not messages, messages[0]
+
+
+@pytest.fixture(params=LEVELS)
+def level(request, monkeypatch):
+    """Runs a test with cooperative matrices, without them, and on the guaranteed minimum."""
+    monkeypatch.setenv("VKDELEGATE_FEATURES", request.param)
+    return request.param
+
+
+@pytest.fixture
+def baseline(monkeypatch):
+    monkeypatch.setenv("VKDELEGATE_FEATURES", "baseline")

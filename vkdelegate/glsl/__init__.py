@@ -1,0 +1,1 @@
+"""Shader sources, their compiled SPIR-V, and the code that reads and links it."""

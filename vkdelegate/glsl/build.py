@@ -1,0 +1,93 @@
+"""Compiles the shaders to SPIR-V. Run it as a script; it needs only `glslc`.
+
+A shader with the line `#pragma variant NAME` is compiled a second time with `NAME` defined.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+COMPILED = ROOT / "spirv"
+
+_KEEPER = "void keep_vocabulary()"
+_SIGNATURE = re.compile(r"\b(?:void|float|uint|uvec2|vec4)\s+(\w+)\s*\(([\w\s,]*)\)\s*\{")
+
+
+def stale() -> list[str]:
+    """The shaders whose SPIR-V was not built from today's sources."""
+    return [source.stem for source in sorted(ROOT.glob("*.comp")) if not _is_current(source)]
+
+
+def build() -> None:
+    if not shutil.which("glslc"):
+        raise SystemExit(
+            "glslc was not found. Install shaderc 2024 or newer, or run `make shaders`."
+        )
+    COMPILED.mkdir(exist_ok=True)
+    for compiled in COMPILED.iterdir():
+        if not (ROOT / f"{compiled.name.partition('.')[0]}.comp").exists():
+            compiled.unlink()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(_compile, stale()))
+
+
+def _is_current(source: Path) -> bool:
+    stamp = COMPILED / f"{source.stem}.sha256"
+    return stamp.exists() and stamp.read_text().strip() == _digest(source)
+
+
+def _digest(source: Path) -> str:
+    return hashlib.sha256(_with_includes(source).encode()).hexdigest()
+
+
+def _with_includes(source: Path) -> str:
+    text = source.read_text(encoding="utf-8")
+    included = re.findall(r'^#include "(.+)"', text, re.MULTILINE)
+    return text + "".join(_with_includes(ROOT / name) for name in included)
+
+
+def _compile(name: str) -> None:
+    source = ROOT / f"{name}.comp"
+    digest = _digest(source)
+    for variant in ["", *re.findall(r"^#pragma variant (\w+)", source.read_text(), re.MULTILINE)]:
+        text = _glslc("-E", *([f"-D{variant}"] if variant else []), str(source))
+        target = COMPILED / ".".join(filter(None, [name, variant.lower(), "spv"]))
+        draft = target.with_suffix(f".{os.getpid()}")
+        # Unoptimized, because the runtime finds functions and parameters by their names.
+        _glslc("-O0", "-fshader-stage=compute", "-o", str(draft), "-", stdin=text + _keeper(text))
+        draft.replace(target)
+    (COMPILED / f"{name}.sha256").write_text(digest + "\n")
+
+
+def _keeper(text: str) -> str:
+    """A function that calls everything a chain may need, since glslc drops uncalled functions."""
+    vocabulary, found, _ = text.partition(_KEEPER)
+    if not found:
+        return ""
+    calls = [
+        f"{name}({', '.join(f'{item.split()[0]}(0)' for item in parameters.split(',') if item.strip())});"
+        for name, parameters in _SIGNATURE.findall(vocabulary)
+    ]
+    return f"{_KEEPER} {{ {' '.join(calls)} }}\n"
+
+
+def _glslc(*arguments: str, stdin: str | None = None) -> str:
+    command = ["glslc", "--target-env=vulkan1.1", f"-I{ROOT}", *arguments]
+    result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise SystemExit(result.stderr)
+    return result.stdout
+
+
+if __name__ == "__main__":
+    names = stale()
+    build()
+    print("compiled:", ", ".join(names) or "nothing was stale", file=sys.stderr)

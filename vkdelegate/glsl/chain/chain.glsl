@@ -1,0 +1,41 @@
+// Lets a kernel read through a source chain and write through a sink chain: element-wise code
+// that the runtime links in, made of calls to the functions that this file includes.
+// The push constants must be declared first, as `p`, and end with the array `chain`.
+
+#include "chain/operands.glsl"
+#include "chain/longs.glsl"
+#include "chain/floats.glsl"
+
+// How many columns one run of each chain handles: 4 or 1.
+layout(constant_id = 93) const uint SOURCE_LANES = 1;
+layout(constant_id = 94) const uint SINK_LANES = 1;
+
+// The build defines this. It keeps everything above from being dropped as unused.
+void keep_vocabulary();
+
+// Linking replaces the bodies of these four.
+vec4 fetch_lanes(uint row, uint column) { keep_vocabulary(); return vec4(0); }
+Long fetch_long(uint row, uint column) { keep_vocabulary(); return Long(0); }
+void emit_lanes(uint row, uint column, vec4 values) { keep_vocabulary(); }
+void emit_long(uint row, uint column, Long value) { keep_vocabulary(); }
+
+// Four columns from a multiple of four, which must be inside. Any beyond `columns` are `padding`.
+vec4 fetch4(uint row, uint column, uint columns, float padding) {
+    if (SOURCE_LANES == 4) return fetch_lanes(row, column);
+    vec4 values = vec4(padding);
+    for (uint lane = 0; lane < min(4, columns - column); lane++) {
+        values = mix(values, fetch_lanes(row, column + lane).xxxx, equal(uvec4(lane), uvec4(0, 1, 2, 3)));
+    }
+    return values;
+}
+
+void emit4(uint row, uint column, uint columns, vec4 values) {
+    if (SINK_LANES == 4) {
+        emit_lanes(row, column, values);
+        return;
+    }
+    for (uint lane = 0; lane < min(4, columns - column); lane++) {
+        emit_lanes(row, column + lane, values);
+        values = values.yzwx;
+    }
+}

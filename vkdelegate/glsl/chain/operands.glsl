@@ -1,0 +1,36 @@
+// The buffers that chains use, and the plumbing that ir/routines.py calls to address them.
+
+OUTPUT(4, result)
+layout(binding = 5) buffer fault_Words { uint fault; };
+INPUT(6, operand0)
+INPUT(7, operand1)
+INPUT(8, operand2)
+INPUT(9, operand3)
+INPUT(10, operand4)
+INPUT(11, operand5)
+INPUT(12, operand6)
+INPUT(13, operand7)
+
+uint pushed(uint index) { return p.chain[index]; }
+
+uint index_within(uint index, uint size) { return index % size; }
+uint index_across(uint index, uint size) { return index / size; }
+uint advance(uint address, uint steps, uint stride) { return address + steps * stride; }
+uint displace(uint address, Long distance) { return address + distance.x; }
+
+float from_bits(uint bits) { return uintBitsToFloat(bits); }
+Long from_words(uint low, uint high) { return Long(low, high); }
+Long same_long(Long value) { return value; }
+
+float lane_x(vec4 lanes) { return lanes.x; }
+float lane_y(vec4 lanes) { return lanes.y; }
+float lane_z(vec4 lanes) { return lanes.z; }
+float lane_w(vec4 lanes) { return lanes.w; }
+vec4 join_lanes(float x, float y, float z, float w) { return vec4(x, y, z, w); }
+
+// The host raises the problem with this number once the call is over.
+Long long_checked(Long value, Long is_valid, Long problem) {
+    if (is_valid.x != 0) return value;
+    fault = problem.x;
+    return Long(0);
+}

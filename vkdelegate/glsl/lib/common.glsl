@@ -1,0 +1,30 @@
+// What every shader starts with.
+#extension GL_EXT_control_flow_attributes : require
+
+#ifdef SUBGROUPS
+#extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_vote : require
+// The pipeline requires this size, and full subgroups.
+layout(constant_id = 90) const uint SUBGROUP_SIZE = 32;
+#else
+const uint SUBGROUP_SIZE = 1;
+#endif
+
+layout(local_size_x_id = 91) in;
+layout(constant_id = 92) const uint GROUP_SIZE = 128;
+
+// Grids are two-dimensional only because an axis may stop at 65,535, and so may have spare groups.
+uint group_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+
+uint invocation_index() {
+#ifdef SUBGROUPS
+    return gl_SubgroupID * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+#else
+    return gl_LocalInvocationIndex;
+#endif
+}
+
+uint ceil_div(uint value, uint divisor) { return (value + divisor - 1) / divisor; }
+
+#include "lib/types.glsl"
+#include "lib/buffers.glsl"

@@ -1,0 +1,143 @@
+"""Fuses element-wise work into a compiled shader, without a shader compiler.
+
+A kernel calls stubs such as `emit_lanes`. Linking replaces a stub's body with straight-line calls
+of the shader's other GLSL functions, and drops every function that is then unreachable.
+"""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+from typing import NamedTuple
+
+from vkdelegate.glsl.module import Buffer, Function, Module, Op, load_module
+
+LITERAL = "literal"
+_FUNCTION_CLASS = 7
+
+Statement = tuple[str, tuple[int, ...]]
+"""A function and its arguments, or `LITERAL` and one uint.
+
+Arguments count through the stub's parameters, then through the statements' results.
+"""
+
+
+class Routine(NamedTuple):
+    """The body of a stub. A stub that returns something returns its last result."""
+
+    stub: str
+    statements: tuple[Statement, ...]
+
+
+class Program:
+    """A shader with its stubs filled in. Get one from `link`."""
+
+    def __init__(self, module: Module, routines: tuple[Routine, ...]) -> None:
+        self.module = module
+        self._routines = {
+            module.functions[routine.stub].identifier: routine for routine in routines
+        }
+        self._reachable = self._find_reachable()
+        used = {buffer for function in self._reachable for buffer in function.buffers}
+        self.buffers: list[Buffer] = sorted(used, key=lambda buffer: buffer.slot)
+        self.slots = tuple(buffer.slot for buffer in self.buffers)
+        self._identity = (module.name, routines)
+        self._hash = hash(self._identity)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._identity == other._identity
+
+    def _find_reachable(self) -> list[Function]:
+        functions, by_id = self.module.functions, self.module.functions_by_id
+        keeper = functions.get("keep_vocabulary")
+        seen, waiting = set(), [functions["main"].identifier]
+        while waiting:
+            identifier = waiting.pop()
+            if identifier in seen:
+                continue
+            seen.add(identifier)
+            if routine := self._routines.get(identifier):
+                names = {name for name, _ in routine.statements} - {LITERAL}
+                waiting += [functions[name].identifier for name in names]
+            else:
+                waiting += by_id[identifier].callees
+        if keeper and keeper.identifier in seen:
+            raise ValueError(f"{self.module.name} calls a stub that was given no routine")
+        return [function for function in by_id.values() if function.identifier in seen]
+
+    def spirv(self) -> bytes:
+        module, writer = self.module, _Writer(self.module)
+        decorations: list[int] = []
+        bodies: list[int] = []
+        for function in self._reachable:
+            routine = self._routines.get(function.identifier)
+            bodies += writer.fill(function, routine) if routine else function.words
+            decorations += function.decorations
+        header = (*module.header[:3], writer.next_id, 0)
+        words = [
+            *header,
+            *module.preamble,
+            *decorations,
+            *module.declarations,
+            *writer.constants,
+            *bodies,
+        ]
+        return struct.pack(f"={len(words)}I", *words)
+
+
+@lru_cache(maxsize=4096)
+def link(shader: str, routines: tuple[Routine, ...]) -> Program:
+    return Program(load_module(shader), routines)
+
+
+class _Writer:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._uint = next(key for key, name in module.type_names.items() if name == "uint")
+        self.next_id = module.header[3]
+        self.constants: list[int] = []
+
+    def _new_id(self) -> int:
+        self.next_id += 1
+        return self.next_id - 1
+
+    def fill(self, stub: Function, routine: Routine) -> list[int]:
+        module = self._module
+        variables: list[int] = []
+        code: list[int] = []
+        values: list[tuple[int, int]] = []  # (type, identifier)
+        for pointer, parameter in stub.parameters:
+            values.append((module.pointees[pointer], self._new_id()))
+            code += _instruction(Op.LOAD, *values[-1], parameter)
+        for name, arguments in routine.statements:
+            if name == LITERAL:
+                values.append((self._uint, self._new_id()))
+                self.constants += _instruction(Op.CONSTANT, *values[-1], *arguments)
+                continue
+            callee, passed = module.functions[name], []
+            # GLSL passes every argument through a variable of its own.
+            for (pointer, _), argument in zip(callee.parameters, arguments, strict=True):
+                kind, value = values[argument]
+                if kind != module.pointees[pointer]:
+                    raise TypeError(
+                        f"{name} was given a {module.type_names[kind]}: {module.signature(name)}"
+                    )
+                passed.append(self._new_id())
+                variables += _instruction(Op.VARIABLE, pointer, passed[-1], _FUNCTION_CLASS)
+                code += _instruction(Op.STORE, passed[-1], value)
+            values.append((callee.returns, self._new_id()))
+            code += _instruction(Op.FUNCTION_CALL, *values[-1], callee.identifier, *passed)
+        if module.type_names[stub.returns] == "void":
+            code += _instruction(Op.RETURN)
+        else:
+            code += _instruction(Op.RETURN_VALUE, values[-1][1])
+        head = stub.words[: 5 + 3 * len(stub.parameters)]
+        label, end = _instruction(Op.LABEL, self._new_id()), _instruction(Op.FUNCTION_END)
+        return [*head, *label, *variables, *code, *end]
+
+
+def _instruction(op: Op, *operands: int) -> tuple[int, ...]:
+    return (len(operands) + 1 << 16 | op, *operands)

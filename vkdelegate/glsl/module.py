@@ -1,0 +1,202 @@
+"""Reads a compiled shader: its functions, buffers, specialization and push constants."""
+
+from __future__ import annotations
+
+import struct
+from collections import defaultdict
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+PUSH_CONSTANT_BYTES = 128
+
+Words = tuple[int, ...]
+
+
+class Op(IntEnum):
+    """The SPIR-V opcodes that reading and linking involve."""
+
+    SOURCE = 3
+    SOURCE_EXTENSION = 4
+    NAME = 5
+    MEMBER_NAME = 6
+    TYPE_VOID = 19
+    TYPE_INT = 21
+    TYPE_FLOAT = 22
+    TYPE_VECTOR = 23
+    TYPE_ARRAY = 28
+    TYPE_STRUCT = 30
+    TYPE_POINTER = 32
+    CONSTANT = 43
+    FUNCTION = 54
+    FUNCTION_PARAMETER = 55
+    FUNCTION_END = 56
+    FUNCTION_CALL = 57
+    VARIABLE = 59
+    LOAD = 61
+    STORE = 62
+    ACCESS_CHAIN = 65
+    DECORATE = 71
+    MEMBER_DECORATE = 72
+    LABEL = 248
+    RETURN = 253
+    RETURN_VALUE = 254
+
+
+_SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET, _NO_CONTRACTION = 1, 24, 33, 35, 42
+_PUSH_CONSTANT_CLASS = 9
+_ARITHMETIC = range(126, 149)  # OpSNegate to OpDot
+_DEBUG_OPS = (Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME)
+
+
+class Field(NamedTuple):
+    """A member of the push-constant block."""
+
+    offset: int
+    scalar: str  # float, int or uint
+    length: int | None  # None unless it is an array or a vector
+
+
+class Buffer(NamedTuple):
+    name: str
+    slot: int
+    writable: bool
+
+
+@dataclass
+class Function:
+    identifier: int
+    returns: int
+    parameters: list[tuple[int, int]] = field(default_factory=list)  # (pointer type, identifier)
+    words: Words = ()
+    callees: set[int] = field(default_factory=set)
+    buffers: set[Buffer] = field(default_factory=set)
+    decorations: list[int] = field(default_factory=list)  # of values in its body
+
+
+class Module:
+    def __init__(self, name: str, binary: bytes) -> None:
+        self.name = name
+        words: Words = struct.unpack(f"<{len(binary) // 4}I", binary)
+        self.header = words[:5]
+        self.preamble: list[int] = []  # up to the types
+        self.declarations: list[int] = []  # types, constants and global variables
+        self.type_names: dict[int, str] = {}
+        self.pointees: dict[int, int] = {}
+        self.functions: dict[str, Function] = {}
+        self.functions_by_id: dict[int, Function] = {}
+        self.constants: dict[str, int] = {}  # the specialization id of each
+        self.fields: dict[str, Field] = {}
+
+        self._names: dict[int | tuple[int, int], str] = {}
+        self._decorations: dict[int | tuple[int, int], dict[int, int]] = defaultdict(dict)
+        self._definitions: dict[int, Words] = {}
+        self._buffers: dict[int, Buffer] = {}
+        self._precise: set[int] = set()
+        position = 5
+        while words[position] & 0xFFFF != Op.FUNCTION:
+            end = position + (words[position] >> 16)
+            self._read_global(words[position:end])
+            position = end
+        while position < len(words):
+            position = self._read_function(words, position)
+        for target, decorations in self._decorations.items():
+            if _SPEC_ID in decorations and target in self._names:
+                self.constants[self._names[target]] = decorations[_SPEC_ID]
+
+    def signature(self, name: str) -> tuple[str, list[str]]:
+        """The GLSL types that a function returns and takes."""
+        function = self.functions[name]
+        taken = [self.type_names[self.pointees[pointer]] for pointer, _ in function.parameters]
+        return self.type_names[function.returns], taken
+
+    def _read_global(self, instruction: Words) -> None:
+        op, operands = instruction[0] & 0xFFFF, instruction[1:]
+        if op == Op.NAME:
+            self._names[operands[0]] = _string(operands[1:]).partition("(")[0]
+        elif op == Op.MEMBER_NAME:
+            self._names[operands[0], operands[1]] = _string(operands[2:])
+        elif op == Op.DECORATE and operands[1] == _NO_CONTRACTION:
+            self._precise.add(operands[0])
+            return  # it goes wherever its function goes
+        elif op == Op.DECORATE:
+            self._decorations[operands[0]][operands[1]] = operands[-1]
+        elif op == Op.MEMBER_DECORATE:
+            self._decorations[operands[0], operands[1]][operands[2]] = operands[-1]
+        elif op == Op.VARIABLE:
+            self._read_variable(self.pointees[operands[0]], operands[1], operands[2])
+        elif op == Op.CONSTANT:
+            self._definitions[operands[1]] = operands[2:]
+        elif Op.TYPE_VOID <= op <= Op.TYPE_POINTER:
+            self._read_type(op, operands[0], operands[1:])
+        if op not in _DEBUG_OPS:
+            (self.declarations if self._definitions else self.preamble).extend(instruction)
+
+    def _read_type(self, op: int, identifier: int, operands: Words) -> None:
+        self._definitions[identifier] = operands
+        if op == Op.TYPE_POINTER:
+            self.pointees[identifier] = operands[1]
+        elif op == Op.TYPE_VOID:
+            self.type_names[identifier] = "void"
+        elif op == Op.TYPE_FLOAT and operands[0] == 32:
+            self.type_names[identifier] = "float"
+        elif op == Op.TYPE_INT and operands[0] == 32:
+            self.type_names[identifier] = "int" if operands[1] else "uint"
+        elif op == Op.TYPE_VECTOR and operands[0] in self.type_names:
+            prefix = {"float": "", "int": "i", "uint": "u"}[self.type_names[operands[0]]]
+            self.type_names[identifier] = f"{prefix}vec{operands[1]}"
+
+    def _read_variable(self, block: int, identifier: int, storage_class: int) -> None:
+        if storage_class == _PUSH_CONSTANT_CLASS:
+            for index, member in enumerate(self._definitions[block]):
+                length = None
+                if member not in self.type_names:
+                    member, length_constant = self._definitions[member]
+                    length = self._definitions[length_constant][0]
+                elif "vec" in self.type_names[member]:
+                    member, length = self._definitions[member]
+                offset = self._decorations[block, index][_OFFSET]
+                self.fields[self._names[block, index]] = Field(
+                    offset, self.type_names[member], length
+                )
+        elif _BINDING in self._decorations.get(identifier, ()):
+            # The typed views of one buffer are called NAME_words, NAME_pairs and NAME_quads.
+            name = self._names[block, 0].rpartition("_")[0]
+            writable = _NON_WRITABLE not in self._decorations[block, 0]
+            self._buffers[identifier] = Buffer(
+                name, self._decorations[identifier][_BINDING], writable
+            )
+
+    def _read_function(self, words: Words, start: int) -> int:
+        function = Function(words[start + 2], words[start + 1])
+        position, op = start, 0
+        while op != Op.FUNCTION_END:
+            length, op = divmod(words[position], 1 << 16)
+            if op == Op.FUNCTION_PARAMETER:
+                function.parameters.append((words[position + 1], words[position + 2]))
+            elif op == Op.FUNCTION_CALL:
+                function.callees.add(words[position + 3])
+            elif op == Op.ACCESS_CHAIN and words[position + 3] in self._buffers:
+                function.buffers.add(self._buffers[words[position + 3]])
+            elif op in _ARITHMETIC and words[position + 2] in self._precise:
+                function.decorations += (
+                    3 << 16 | Op.DECORATE,
+                    words[position + 2],
+                    _NO_CONTRACTION,
+                )
+            position += length
+        function.words = words[start:position]
+        self.functions[self._names[function.identifier]] = function
+        self.functions_by_id[function.identifier] = function
+        return position
+
+
+@cache
+def load_module(name: str) -> Module:
+    return Module(name, (Path(__file__).parent / "spirv" / f"{name}.spv").read_bytes())
+
+
+def _string(words: Words) -> str:
+    return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode()

@@ -1,0 +1,1 @@
+"""Tensors, element-wise expressions and kernel steps: what operators are lowered to."""

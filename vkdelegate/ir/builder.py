@@ -1,0 +1,306 @@
+"""Collects the steps that operators are lowered to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any
+
+from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.chain import (
+    CHECK,
+    STORE,
+    Chain,
+    Instruction,
+    View,
+    anywhere_in,
+    flatten,
+    view_of,
+)
+from vkdelegate.ir.expr import (
+    Call,
+    Expr,
+    Operand,
+    Shape,
+    Take,
+    as_expr,
+    broadcast_shapes,
+    call,
+    cast,
+    where,
+)
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.step import MAX_OPERANDS, POINTWISE, Step
+from vkdelegate.ir.tensor import Place, Storage, Tensor, dense_strides
+
+
+@dataclass
+class Prepacks:
+    """Weights that are derived from others once, on the GPU, and serve every input shape."""
+
+    results: dict[Hashable, Tensor] = field(default_factory=dict)
+    steps: dict[Storage, list[Step]] = field(default_factory=dict)
+
+
+class Builder:
+    def __init__(self, features: Features, prepacks: Prepacks | None = None) -> None:
+        self.features = features
+        self.prepacks = prepacks or Prepacks()
+        self.steps: list[Step] = []
+        self.faults: list[str] = []  # what each value of the fault flag means, from 1
+        # These describe the node being lowered.
+        self.layer = ""
+        self.half = False
+        self.wanted: Sequence[bool] = (True,) * 4  # which of its results are read
+        self.expendable: Tensor | None = (
+            None  # state that only this node reads, and that it replaces
+        )
+        self.created: list[Storage] = []
+
+    def empty(
+        self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None
+    ) -> Tensor:
+        shape = tuple(shape)
+        if min(shape, default=0) < 0:
+            raise UnsupportedError(f"shape {shape} has a negative size")
+        self.created.append(Storage(dtype, prod(shape)))
+        return Tensor(self.created[-1], dtype, shape, dense_strides(shape, order))
+
+    def add(self, step: Step) -> None:
+        if step.sink and 0 in step.sink.shape:
+            return
+        if not self.fits(*step.inputs.values(), *step.outputs.values()):
+            raise self._too_large()
+        step.source = step.source and step.source.coalesced()
+        step.sink = step.sink and step.sink.coalesced()
+        step.layer = self.layer
+        self.steps.append(step)
+
+    def compute(
+        self,
+        value: Operand,
+        dtype: DType,
+        shape: Sequence[int] | None = None,
+        order: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A new tensor that holds `value`, laid out like its operands unless `order` says how."""
+        value = as_expr(value)
+        shape = value.shape if shape is None else tuple(shape)
+        result = self.empty(
+            shape, dtype, _order_of_operands(value, shape) if order is None else order
+        )
+        self.write(result, value)
+        return result
+
+    def write(self, target: Tensor, value: Operand) -> None:
+        """Converts and broadcasts `value` into `target`, a view of a tensor still being built."""
+        self._store(view_of(target, target.shape), target.shape, cast(value, target.dtype))
+
+    def put(self, target: Tensor, indices: Sequence[Operand], value: Operand) -> None:
+        """Stores at computed indices, which must be in range. No two stores may meet."""
+        roots = cast(value, target.dtype), _distance(target, indices)
+        shape = broadcast_shapes(root.shape for root in roots)
+        self._store(anywhere_in(target, shape), shape, *roots)
+
+    def _store(self, target: View, shape: Shape, *roots: Expr) -> None:
+        code, places = self._flatten(shape, roots, reserved=1)
+        code.append(
+            Instruction(STORE, roots[0].is_float, tuple(len(code) - at for at in places), target)
+        )
+        if 0 not in shape:
+            for (chain,) in self.pieces(len(shape), Chain(shape, 0, code)):
+                self.add(Step(POINTWISE, sink=chain.ordered_like(chain.target)))
+
+    def source(self, value: Expr, shape: Shape, row_rank: int, reserved: int = 1) -> Chain:
+        """The chain through which a kernel reads `value`, leaving it `reserved` other bindings."""
+        return Chain(shape, row_rank, self._flatten(shape, (value,), reserved)[0])
+
+    def take(self, tensor: Tensor, indices: Sequence[Operand]) -> Expr:
+        """The elements at computed indices, one per dimension, which must be in range."""
+        if not tensor.numel:
+            nothing = _distance(tensor, indices) * 0
+            return cast(nothing, tensor.dtype)
+        if self.fits(tensor):
+            return Take(tensor, _distance(tensor, indices))
+        dim = max(range(tensor.rank), key=lambda at: (tensor.shape[at] - 1) * tensor.strides[at])
+        index, middle = as_expr(indices[dim]), tensor.shape[dim] // 2
+        halves = (
+            (tensor.narrow(dim, 0, middle), call("minimum", index, middle - 1)),
+            (
+                tensor.narrow(dim, middle, tensor.shape[dim] - middle),
+                call("maximum", index - middle, 0),
+            ),
+        )
+        low, high = (
+            self.compute(
+                self.take(half, [*indices[:dim], inside, *indices[dim + 1 :]]), tensor.dtype
+            )
+            for half, inside in halves
+        )
+        return where(index < middle, low, high)
+
+    def checked(self, value: Operand, is_valid: Operand, problem: str) -> Expr:
+        """The integer `value`. Where it is not valid it becomes 0, and the call raises `problem`."""
+        self.faults.append(f"{problem} in {self.layer}" if self.layer else problem)
+        return call("checked", value, is_valid, len(self.faults))
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.is_contiguous else self.copy(tensor)
+
+    def copy(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+        """A dense copy in the same storage type; row-major unless `order` says otherwise."""
+        result = self.empty(tensor.shape, tensor.dtype, order)
+        if tensor.storage.dtype is DType.FLOAT16:
+            result.storage.dtype = DType.FLOAT16
+        self.write(result, tensor)
+        return result
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        view = tensor.view(shape)
+        return self.reshape(self.copy(tensor), shape) if view is None else view
+
+    def overwritable(self, tensor: Tensor) -> Tensor:
+        """A tensor with these contents that may be written to: state is updated in place."""
+        return tensor if tensor is self.expendable else self.compute(tensor, tensor.dtype)
+
+    def prepacked(self, recipe: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """`recipe(builder, *arguments)`, run once at load if its tensors are all whole weights."""
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if any(
+            each.storage.place is not Place.WEIGHT or each.numel != each.storage.count
+            for each in tensors
+        ):
+            return recipe(self, *arguments)
+        key = (
+            recipe,
+            *[(a.storage, a.shape, a.strides) if isinstance(a, Tensor) else a for a in arguments],
+        )
+        if key not in self.prepacks.results:
+            once = Builder(self.features, self.prepacks)
+            once.layer = self.layer
+            result = recipe(once, *arguments)
+            if result.storage.place is Place.ACTIVATION:
+                result.storage.place = Place.WEIGHT
+                self.prepacks.steps[result.storage] = once.steps
+            self.prepacks.results[key] = result
+        return self.prepacks.results[key]
+
+    def fits(self, *tensors: Tensor) -> bool:
+        """Whether each tensor can be reached through one binding."""
+        limit = self.features.max_binding_bytes
+        large = (tensor.window for tensor in tensors if tensor.storage.byte_size > limit)
+        return all(end - start <= limit for start, end in large)
+
+    def oversized_view(self, chain: Chain) -> View | None:
+        limit = self.features.max_binding_bytes
+        for view in chain.views():
+            if view.storage and view.storage.byte_size > limit:
+                start, end = view.window(chain.shape)
+                if end - start > limit:
+                    return view
+        return None
+
+    def pieces(self, rank: int, *chains: Chain) -> Iterator[tuple[Chain, ...]]:
+        """Cuts chains along their first `rank` dimensions until every view fits a binding."""
+        view = next(filter(None, map(self.oversized_view, chains)), None)
+        if view is None:
+            yield chains
+            return
+        shape = chains[0].shape
+        reach, dim = max(
+            (((shape[at] - 1) * view.strides[at], at) for at in range(rank)), default=(0, 0)
+        )
+        if not reach:
+            raise self._too_large()
+        for start, length in halves(shape[dim]):
+            yield from self.pieces(rank, *[chain.narrowed(dim, start, length) for chain in chains])
+
+    def _too_large(self) -> UnsupportedError:
+        limit = self.features.max_binding_bytes >> 20
+        return UnsupportedError(
+            f"one piece of its work spans more than the device's {limit} MiB binding"
+        )
+
+    def _flatten(
+        self, shape: Shape, roots: Sequence[Expr], reserved: int
+    ) -> tuple[list[Instruction], list[int]]:
+        limit = min(self.features.max_buffers - reserved, MAX_OPERANDS)
+        code, places = flatten(shape, *roots)
+        if sum(each.view is not None or each.function == CHECK for each in code) <= limit:
+            return code, places
+        return flatten(shape, *_Spiller(self, limit).together(roots)[0])
+
+
+def halves(size: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The start and length of two near-equal parts, cut where vector loads stay aligned."""
+    middle = size // 16 * 8 or size // 2
+    return (0, middle), (middle, size - middle)
+
+
+class _Spiller:
+    """Computes parts of an expression ahead, until the rest needs few enough bindings."""
+
+    def __init__(self, builder: Builder, limit: int) -> None:
+        self._builder, self._limit = builder, limit
+        self._done: dict[Expr, tuple[Expr, set[Hashable]]] = {}
+
+    def together(
+        self, exprs: Sequence[Expr], own: Hashable = None
+    ) -> tuple[list[Expr], set[Hashable]]:
+        parts = [self._reduce(expr) for expr in exprs]
+        while len(needs := ({own} - {None}).union(*(part[1] for part in parts))) > self._limit:
+            at = max(range(len(parts)), key=lambda index: len(parts[index][1]))
+            part, bindings = parts[at]
+            if len(bindings) < 2:
+                raise UnsupportedError("it reads more tensors than the device can bind at once")
+            held = self._builder.compute(part, DType.FLOAT32 if part.is_float else DType.INT64)
+            parts[at] = self._done[exprs[at]] = held, {self._binding(held)}
+        return [part for part, _ in parts], needs
+
+    def _reduce(self, expr: Expr) -> tuple[Expr, set[Hashable]]:
+        if expr not in self._done:
+            if isinstance(expr, Call):
+                arguments, needs = self.together(
+                    expr.arguments, CHECK if expr.function == CHECK else None
+                )
+                self._done[expr] = Call(expr.function, tuple(arguments), expr.is_float), needs
+            elif isinstance(expr, Take):
+                arguments, needs = self.together(expr.arguments, self._binding(expr.tensor))
+                self._done[expr] = Take(expr.tensor, arguments[0]), needs
+            else:
+                self._done[expr] = (
+                    expr,
+                    {self._binding(expr)} if isinstance(expr, Tensor) else set(),
+                )
+        return self._done[expr]
+
+    def _binding(self, tensor: Tensor) -> Hashable:
+        shared = tensor.storage.byte_size <= self._builder.features.max_binding_bytes
+        return tensor.storage if shared else tensor
+
+
+def _distance(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
+    terms = [
+        as_expr(index) if stride == 1 else as_expr(index) * stride
+        for index, stride in zip(indices, tensor.strides, strict=True)
+    ]
+    return sum(terms[1:], terms[0]) if terms else as_expr(0)
+
+
+def _order_of_operands(value: Expr, shape: Shape) -> Sequence[int] | None:
+    """The memory order of the first operand that is not broadcast, so that layouts carry through."""
+    waiting, seen = [value], set()
+    while waiting and len(shape) > 1:
+        expr = waiting.pop()
+        if expr.shape != shape or expr in seen:
+            continue
+        seen.add(expr)
+        if isinstance(expr, Tensor) and all(
+            stride or size == 1 for size, stride in zip(shape, expr.strides, strict=True)
+        ):
+            return expr.order
+        if isinstance(expr, Call):
+            waiting += reversed(expr.arguments)
+    return None

@@ -1,0 +1,38 @@
+"""What a device can do, as far as the choice of kernels depends on it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Fragment(NamedTuple):
+    """The shape of a cooperative-matrix product with float16 operands and a float32 sum."""
+
+    m: int
+    n: int
+    k: int
+
+
+@dataclass(frozen=True)
+class Features:
+    """The defaults are what every Vulkan 1.1 device guarantees."""
+
+    max_invocations: int = 128
+    max_shared_bytes: int = 16 * 1024
+    max_groups: int = 65535
+    max_buffers: int = 4
+    max_binding_bytes: int = 1 << 27
+    max_allocation_bytes: int = 1 << 30
+    subgroup_size: int = 0  # 0 unless shaders can shuffle within full subgroups of a fixed size
+    fragment: Fragment | None = None
+    cores: int = 16  # how many workgroups it takes to occupy the device; only affects speed
+
+    def restricted(self, level: str) -> Features:
+        """These features held to one of `LEVELS`."""
+        if level == "baseline":
+            return Features(cores=self.cores)
+        return replace(self, fragment=None) if level == "portable" else self
+
+
+LEVELS = ("all", "portable", "baseline")

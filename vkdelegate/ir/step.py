@@ -1,0 +1,63 @@
+"""A step: one kernel launch, before fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from vkdelegate.ir.chain import CHECK, Chain, View
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.push_constants import PushConstantDataInfo
+from vkdelegate.ir.tensor import Storage, Tensor
+
+POINTWISE = "pointwise"
+MAX_OPERANDS = 8  # as many as glsl/chain/operands.glsl declares
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """`inputs` and `outputs` are bound by their names in the shader, which finds where each one
+    starts in the push constant `NAME_offset`. `constants` are its specialization constants.
+    """
+
+    shader: str
+    groups: int = 0
+    constants: dict[str, int] = field(default_factory=dict)
+    push: list[PushConstantDataInfo] = field(default_factory=list)
+    inputs: dict[str, Tensor] = field(default_factory=dict)
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+    source: Chain | None = None
+    sink: Chain | None = None
+    source_reads: int = 1  # how often the kernel fetches each element of its source
+    variant: str = ""  # what sets this launch apart from others of its shader
+    flops: int = 0
+    layer: str = ""
+
+    @property
+    def chains(self) -> list[Chain]:
+        return [chain for chain in (self.source, self.sink) if chain]
+
+    def reads(self) -> set[Storage]:
+        loaded = {storage for chain in self.chains for storage, _ in chain.loads()}
+        return loaded.union(tensor.storage for tensor in self.inputs.values())
+
+    def writes(self) -> list[Storage]:
+        stored = self.sink.target.storage if self.sink else None
+        return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
+
+
+def operand_key(view: View, features: Features) -> Hashable:
+    """Loads with the same key share a binding."""
+    assert view.storage is not None
+    return view.storage if view.storage.byte_size <= features.max_binding_bytes else view
+
+
+def binds_within_limits(
+    step: Step, source: Chain | None, sink: Chain | None, features: Features
+) -> bool:
+    """Whether the step could bind all that it needs, had it these chains."""
+    chains = [chain for chain in (source, sink) if chain]
+    operands = len({operand_key(view, features) for chain in chains for _, view in chain.loads()})
+    checks = any(instruction.function == CHECK for chain in chains for instruction in chain.code)
+    others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
+    return operands <= MAX_OPERANDS and operands + others <= features.max_buffers

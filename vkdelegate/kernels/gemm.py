@@ -1,0 +1,171 @@
+"""Launches matrix products, plain and over the windows of an image."""
+
+from __future__ import annotations
+
+from math import prod
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder, halves
+from vkdelegate.ir.chain import sink_into
+from vkdelegate.ir.expr import Expr, Shape
+from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
+from vkdelegate.kernels import tiles
+from vkdelegate.kernels.launch import (
+    INVOCATIONS_PER_CORE,
+    power_of_two_above,
+    team_constants,
+    team_groups,
+    with_subgroups,
+)
+from vkdelegate.kernels.operands import (
+    dense_with_aligned_rows,
+    is_ready,
+    multiplies_in_half,
+    with_aligned_rows,
+)
+from vkdelegate.kernels.window import Window, image_pieces, image_sizes
+
+MATVEC_ROWS = 4  # up to this many rows, a product is bound by reading B
+
+
+def multiply(builder: Builder, a: Tensor, b: Tensor, result: Tensor) -> None:
+    """`result = a @ b`, for floats with two batch dimensions each, which may be of size 1."""
+    is_matvec = a.shape[2] <= MATVEC_ROWS
+    half = not is_matvec and multiplies_in_half(builder, a, b)
+    chunk = 8 if half else 4
+    b_is_k_by_n = (
+        b.strides[3] == 1 and b.shape[3] % chunk == 0 and b.strides[2] != 1 and builder.fits(b)
+    )
+    b = b if b_is_k_by_n else b.transpose()
+    b = _prepared(builder, b, chunk, half, result)
+    if is_matvec:
+        a = a.expand((*result.shape[:2], *a.shape[2:]))
+    else:
+        a = _prepared(builder, a, chunk, half, result)
+    _multiply_pieces(builder, a, b if b_is_k_by_n else b.transpose(), result, half, b_is_k_by_n)
+
+
+def _prepared(builder: Builder, operand: Tensor, chunk: int, half: bool, result: Tensor) -> Tensor:
+    if not is_ready(operand, chunk, half):
+        operand = builder.prepacked(with_aligned_rows, operand.unexpanded(2), chunk, half)
+    return operand.expand((*result.shape[:2], *operand.shape[2:]))
+
+
+def _multiply_pieces(
+    builder: Builder, a: Tensor, b: Tensor, result: Tensor, half: bool, b_is_k_by_n: bool
+) -> None:
+    oversized = [
+        (tensor, dims)
+        for tensor, dims in ((a, (0, 1, 2)), (b, (0, 1, 3)), (result, (0, 1, 2, 3)))
+        if not builder.fits(tensor)
+    ]
+    for tensor, dims in oversized:
+        reach, dim = max(((tensor.shape[at] - 1) * tensor.strides[at], at) for at in dims)
+        if not reach:
+            continue
+        for span in halves(result.shape[dim]):
+            left, right = (
+                a if dim == 3 else a.narrow(dim, *span),
+                b if dim == 2 else b.narrow(dim, *span),
+            )
+            _multiply_pieces(builder, left, right, result.narrow(dim, *span), half, b_is_k_by_n)
+        return
+    b = b if b_is_k_by_n else b.transpose()
+    if not half and a.shape[2] <= MATVEC_ROWS:
+        _matvec(builder, a, b, result, b_is_k_by_n)
+    else:
+        depth = b.shape[2 if b_is_k_by_n else 3]
+        _gemm(builder, a, b, result, depth, half, b_is_k_by_n, {}, image_sizes((), ()))
+
+
+def convolve(builder: Builder, x: Tensor, weight: Tensor, size: Shape, window: Window) -> Tensor:
+    """Convolves [batch, *image, groups, in] by [groups, out, *taps, in] to [batch, *size, groups * out]."""
+    half = multiplies_in_half(builder, x, weight)
+    chunk = 8 if half else 4
+    x = dense_with_aligned_rows(builder, x, chunk, half)
+    weight = builder.prepacked(dense_with_aligned_rows, weight, chunk, half)
+    (groups, channels), outputs = x.shape[-2:], weight.shape[1]
+    filters = builder.reshape(weight, (1, groups, outputs, prod(weight.shape[2:])))
+    result = builder.empty((x.shape[0], *size, groups * outputs), DType.FLOAT32)
+    for image, target, geometry in image_pieces(builder, x, result, window):
+        pixels = builder.reshape(image, (1, prod(image.shape[:-2]), groups, channels)).transpose(
+            1, 2
+        )
+        rows = builder.reshape(target, (1, prod(target.shape[:-1]), groups, outputs)).transpose(
+            1, 2
+        )
+        constants = geometry.constants | {"CHANNELS": channels}
+        sizes = image_sizes(image.shape[1:-2], target.shape[1:-1])
+        _gemm(builder, pixels, filters, rows, filters.shape[3], half, False, constants, sizes)
+    return result
+
+
+def _strides(name: str, tensor: Tensor) -> PushConstantDataInfo:
+    """The strides of the batches and the rows, which are those of the tensor's first column."""
+    return PushConstantDataInfo(
+        f"{name}_strides", tensor.restride(tensor.shape[:3], tensor.strides[:3]), "strides"
+    )
+
+
+def _gemm(
+    builder: Builder,
+    a: Tensor,
+    b: Tensor,
+    result: Tensor,
+    depth: int,
+    cooperative: bool,
+    b_is_k_by_n: bool,
+    constants: dict[str, int],
+    sizes: list[PushConstantDataInfo],
+) -> None:
+    outer, inner, m, n = result.shape
+    problem = tiles.Problem(outer * inner, m, n, depth)
+    tile, splits = tiles.choose(problem, builder.features, cooperative, b_is_k_by_n)
+    split_length = round_up(ceil_div(depth, splits), tile.k)
+    splits = ceil_div(depth, split_length)
+    target = result if splits == 1 else builder.empty((splits, *result.shape), DType.FLOAT32)
+    push = pushed(
+        m=m, n=n, k=depth, split_length=split_length, batches=problem.batches, inner_batches=inner
+    )
+    words = [
+        f"{tile.m}x{tile.n}x{tile.k}",
+        "convolution" * bool(constants),
+        f"split {splits}" * (splits > 1),
+    ]
+    step = Step(
+        "gemm_cooperative" if cooperative else "gemm_portable",
+        tile.count(problem) * splits,
+        tiles.candidates(builder.features, cooperative, b_is_k_by_n)[tile] | constants,
+        [*push, _strides("a", a), _strides("b", b), *sizes],
+        {"a": a, "b": b},
+        sink=sink_into(target, target.rank - 1),
+        variant=" ".join(filter(None, words)),
+        flops=2 * prod(problem),
+    )
+    builder.add(step)
+    if splits > 1:
+        parts: list[Expr] = [target.select(0, split) for split in range(splits)]
+        builder.write(result, sum(parts[1:], parts[0]))
+
+
+def _matvec(builder: Builder, a: Tensor, b: Tensor, result: Tensor, b_is_k_by_n: bool) -> None:
+    features, (outer, inner, rows, n), depth = builder.features, result.shape, a.shape[3]
+    teams, blocks = outer * inner * ceil_div(n, 4), ceil_div(depth, 4)
+    # As many members as fill the device, but at least enough for loads to coalesce.
+    team = power_of_two_above(min(blocks, max(32, features.cores * INVOCATIONS_PER_CORE // teams)))
+    constants = team_constants(features, min(team, 32) if b_is_k_by_n else team, b_is_k_by_n)
+    unroll = min(ceil_div(blocks, constants["TEAM_SIZE"]), 4)
+    step = Step(
+        with_subgroups("matvec", features),
+        team_groups(constants, teams),
+        constants | {"ROWS": rows, "B_IS_K_BY_N": b_is_k_by_n, "UNROLL": unroll},
+        [*pushed(n=n, k=depth, batches=outer * inner, inner_batches=inner), _strides("b", b)],
+        {"b": b},
+        source=builder.source(a, a.shape, 3),
+        sink=sink_into(result, 3),
+        source_reads=ceil_div(n, 4),
+        flops=2 * result.numel * depth,
+    )
+    builder.add(step)

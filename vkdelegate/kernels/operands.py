@@ -1,0 +1,43 @@
+"""Brings tensors into the form that kernels with vector loads need."""
+
+from __future__ import annotations
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, call, positions, where
+from vkdelegate.ir.tensor import Tensor, round_up
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.storage.dtype is DType.FLOAT16
+
+
+def multiplies_in_half(builder: Builder, *operands: Tensor) -> bool:
+    """Whether a product of these may, and can, run on cooperative matrices."""
+    allowed = builder.half or all(map(is_half, operands))
+    return allowed and builder.features.fragment is not None
+
+
+def is_ready(tensor: Tensor, multiple: int, half: bool) -> bool:
+    return tensor.has_aligned_rows(multiple) and (is_half(tensor) or not half)
+
+
+def with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: bool) -> Tensor:
+    """`tensor` with contiguous rows, padded with zeros to a multiple, and in float16 if asked."""
+    if is_ready(tensor, multiple, half):
+        return tensor
+    *outer, length = tensor.shape
+    result = builder.empty((*outer, round_up(length, multiple)), DType.FLOAT32)
+    if half or is_half(tensor):
+        result.storage.dtype = DType.FLOAT16
+    value: Expr = tensor
+    if length % multiple:
+        *indices, column = positions(result.shape)
+        inside = builder.take(tensor, [*indices, call("minimum", column, length - 1)])
+        value = where(column < length, inside, 0.0)
+    builder.write(result, value)
+    return result
+
+
+def dense_with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: bool) -> Tensor:
+    return builder.contiguous(with_aligned_rows(builder, tensor, multiple, half))

@@ -1,0 +1,82 @@
+"""Element-wise launches. Their shader is chosen after fusion, from how they access memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.chain import GIVEN, SAME, Chain, Instruction
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.push_constants import pushed
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import VECTOR_BYTES, Tensor, ceil_div
+from vkdelegate.kernels.launch import group_size
+
+_SMALLEST_TRANSPOSE = 16
+
+
+def choose_shader(step: Step, features: Features) -> Step:
+    chain = step.sink
+    assert chain is not None
+    dim = _dimension_to_tile(chain)
+    if dim is not None:
+        return _transpose(step, chain, dim, features)
+    count, size = prod(chain.shape), group_size(features)
+    groups = ceil_div(count, size * chain.lanes)
+    return replace(step, groups=groups, constants={"GROUP_SIZE": size}, push=pushed(count=count))
+
+
+def _dimension_to_tile(chain: Chain) -> int | None:
+    """The dimension along which the loads are contiguous, if the store is along another."""
+    store = chain.code[-1]
+    if len(chain.shape) < 2 or not store.is_float or len(store.arguments) > 1:
+        return None
+    moving = [
+        view.strides for _, view in chain.loads() if view.strides[-1] and any(view.strides[:-1])
+    ]
+    dims = {strides.index(1) if 1 in strides else len(strides) - 1 for strides in moving}
+    if len(dims) != 1 or (dim := dims.pop()) == len(chain.shape) - 1:
+        return None
+    return dim if min(chain.shape[dim], chain.shape[-1]) >= _SMALLEST_TRANSPOSE else None
+
+
+def _transpose(step: Step, chain: Chain, dim: int, features: Features) -> Step:
+    last = len(chain.shape) - 1
+    batch = [other for other in range(last) if other != dim]
+    *work, store = chain.code
+    source = Chain(chain.shape, 0, [*work, Instruction(SAME, True, store.arguments)])
+    sink = Chain(chain.shape, 0, [Instruction(GIVEN, True), store._replace(arguments=(1,))])
+    height, width = chain.shape[last], chain.shape[dim]
+    batches = prod(chain.shape) // (height * width)
+    tile = 64 if min(height, width) >= 256 and features.max_shared_bytes >= 32 * 1024 else 32
+    return replace(
+        step,
+        shader="transpose",
+        groups=batches * ceil_div(height, tile) * ceil_div(width, tile),
+        constants={"GROUP_SIZE": group_size(features), "TILE": tile},
+        push=pushed(batches=batches, height=height, width=width),
+        source=source.permuted([*batch, last, dim], last).coalesced(),
+        sink=sink.permuted([*batch, dim, last], last).coalesced(),
+    )
+
+
+def copy_words(builder: Builder, source: Tensor, target: Tensor) -> None:
+    """Copies one whole dense storage to another of its type, padding and all."""
+    per_piece = builder.features.max_binding_bytes // 1024 * 1024 * 8 // source.dtype.bits
+    size = group_size(builder.features)
+    for start in range(0, source.numel, per_piece):
+        length = min(per_piece, source.numel - start)
+        x, y = (tensor.restride([length], [1], start) for tensor in (source, target))
+        quads = ceil_div(source.dtype.byte_size(length), VECTOR_BYTES)
+        constants = {"GROUP_SIZE": size}
+        builder.add(
+            Step(
+                "copy_words",
+                ceil_div(quads, size),
+                constants,
+                pushed(quads=quads),
+                {"x": x},
+                {"y": y},
+            )
+        )

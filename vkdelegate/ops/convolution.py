@@ -1,0 +1,104 @@
+"""Convolution in one to three dimensions. Results are channels-last in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, Shape
+from vkdelegate.ir.tensor import Tensor
+from vkdelegate.kernels import gemm
+from vkdelegate.kernels.window import Window, depthwise
+from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
+from vkdelegate.ops.matmul import product
+from vkdelegate.ops.table import operator
+
+
+@operator("convolution")
+def convolution(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    dims = x.rank - 2
+    require(1 <= dims <= 3 and weight.rank == x.rank, "it convolves in one to three dimensions")
+    require(x.is_float and weight.is_float, "it convolves floats only")
+    require(groups > 0 and weight.numel, "it needs at least one group and one weight")
+    steps, pads, gaps = (per_dimension(values, dims) for values in (stride, padding, dilation))
+    require(min(steps + gaps) > 0, "strides and dilations must be positive")
+    window = Window(weight.shape[2:], steps, pads, gaps, transposed)
+    size = _result_size(x.shape[2:], window, per_dimension(output_padding, dims))
+
+    filters = weight.unflatten(0, (groups, weight.shape[0] // groups))
+    filters = (filters.transpose(1, 2) if transposed else filters).move(
+        2, -1
+    )  # groups, out, taps, in
+    image = x.move(1, -1).unflatten(-1, (groups, filters.shape[-1]))
+    result: Expr = _convolve(builder, image, filters, size, window).move(-1, 1)
+    return as_tensor(builder, result if bias is None else result + along(bias, 1, x.rank), x.dtype)
+
+
+def _result_size(image: Shape, window: Window, extra: Shape) -> Shape:
+    size = []
+    for dim, length in enumerate(image):
+        reach = window.dilation[dim] * (window.size[dim] - 1) - 2 * window.padding[dim]
+        if window.transposed:
+            size.append((length - 1) * window.stride[dim] + reach + extra[dim] + 1)
+        else:
+            size.append((length - reach - 1) // window.stride[dim] + 1)
+    require(min(size) > 0, f"an image of {image} is too small for a kernel of {window.size}")
+    return tuple(size)
+
+
+def _convolve(
+    builder: Builder, image: Tensor, filters: Tensor, size: Shape, window: Window
+) -> Tensor:
+    groups, outputs, channels = filters.shape[0], filters.shape[1], filters.shape[-1]
+    if not image.numel:
+        return builder.compute(0, DType.FLOAT32, (image.shape[0], *size, groups * outputs))
+    if groups > 1 and channels == outputs == 1:
+        return depthwise(
+            builder,
+            image.select(-1, 0),
+            filters.select(-1, 0).select(1, 0).move(0, -1),
+            size,
+            window,
+        )
+    if groups == 1 and not window.transposed and not any(window.padding):
+        if max(window.size + window.stride) == 1:
+            return product(
+                builder,
+                image.select(-2, 0),
+                builder.reshape(filters, (outputs, channels)).transpose(),
+            )
+        if window.size == window.stride and max(window.dilation) == 1 and channels % 8:
+            return _multiply_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
+    return gemm.convolve(builder, image, filters, size, window)
+
+
+def _multiply_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:
+    """Windows that tile the image are rows of a matrix already, and need no padded channels."""
+    (batch, *_, channels), (outputs, *taps, _) = image.shape, filters.shape
+    steps = image.strides[1:-1]
+    strides = (
+        image.strides[0],
+        *(step * tap for step, tap in zip(steps, taps, strict=True)),
+        image.strides[-1],
+        *steps,
+    )
+    patches = image.restride((batch, *size, channels, *taps), strides)
+    depth = channels * prod(taps)
+    rows = builder.copy(patches)
+    if builder.half:
+        rows.storage.dtype = DType.FLOAT16
+    columns = builder.reshape(filters.move(-1, 1), (outputs, depth)).transpose()
+    return product(builder, builder.reshape(rows, (batch, *size, depth)), columns)

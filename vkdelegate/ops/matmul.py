@@ -1,0 +1,87 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from math import prod
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, Shape, broadcast_shapes
+from vkdelegate.ir.tensor import Tensor
+from vkdelegate.kernels import gemm
+from vkdelegate.kernels.rows import Reduction, reduce
+from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.table import operator
+
+
+@operator("mm", "bmm", "mv", "dot")
+@operator("matmul", whole=True)
+def matmul(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
+    return as_tensor(builder, product(builder, a, b), a.dtype)
+
+
+@operator("linear", whole=True)
+def linear(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = product(builder, x, weight.transpose(0, -1))
+    return as_tensor(builder, result if bias is None else result + bias, x.dtype)
+
+
+@operator("addmm", "baddbmm", "addmv")
+def addmm(
+    builder: Builder, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
+) -> Tensor:
+    result: Expr = product(builder, a, b)
+    if not a.is_float:
+        alpha, beta = int(alpha), int(beta)
+    if alpha != 1:
+        result = result * alpha
+    if beta != 0:  # PyTorch then ignores the bias, NaN and all
+        result = result + (bias if beta == 1 else bias * beta)
+    return as_tensor(builder, result, a.dtype)
+
+
+def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
+    """`torch.matmul`, with a float32 or int64 result."""
+    require(
+        a.rank and b.rank and a.is_float == b.is_float,
+        "it multiplies two matrices or vectors of one type",
+    )
+    if a.rank == 1:
+        return product(builder, a.unsqueeze(0), b).select(-2 if b.rank > 1 else -1, 0)
+    if b.rank == 1:
+        return product(builder, a, b.unsqueeze(1)).select(-1, 0)
+    require(a.shape[-1] == b.shape[-2], f"shapes {a.shape} and {b.shape} cannot be multiplied")
+    batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if not a.is_float or not a.numel or not b.numel:
+        terms = a.unsqueeze(-1) * b.unsqueeze(-3)
+        return reduce(builder, terms, [len(shape) - 1], Reduction.SUM).select(-2, 0)
+
+    result = builder.empty(shape, DType.FLOAT32)
+    a, b = a.expand((*batch, *a.shape[-2:])), b.expand((*batch, *b.shape[-2:]))
+    if not any(b.strides[dim] for dim, size in enumerate(batch) if size > 1):
+        # One B serves the whole batch, which is then just more rows.
+        a = builder.reshape(a, (1, 1, prod(a.shape[:-1]), a.shape[-1]))
+        b = b.restride((1, 1, *b.shape[-2:]), (0, 0, *b.strides[-2:]))
+    else:
+        a, b = _with_two_batches(builder, a, b, batch)
+    target = builder.reshape(
+        result, (*broadcast_shapes([a.shape[:2], b.shape[:2]]), a.shape[2], b.shape[3])
+    )
+    if b.shape[3] <= gemm.MATVEC_ROWS < a.shape[2]:
+        a, b, target = b.transpose(), a.transpose(), target.transpose()
+    gemm.multiply(builder, a, b, target)
+    return result
+
+
+def _with_two_batches(
+    builder: Builder, a: Tensor, b: Tensor, batch: Shape
+) -> tuple[Tensor, Tensor]:
+    """Regroups the batch dimensions as two, without a copy if some grouping allows it."""
+    for cut in range(len(batch)):
+        sizes = (prod(batch[:cut]), prod(batch[cut:]))
+        left, right = a.view((*sizes, *a.shape[-2:])), b.view((*sizes, *b.shape[-2:]))
+        if left is not None and right is not None:
+            return left, right
+    sizes = (1, prod(batch))
+    return builder.reshape(a, (*sizes, *a.shape[-2:])), builder.reshape(b, (*sizes, *b.shape[-2:]))

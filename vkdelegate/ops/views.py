@@ -1,0 +1,123 @@
+"""Operators that only change how memory is read."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.tensor import Tensor, ceil_div, wrap_dim
+from vkdelegate.ops.arguments import require
+from vkdelegate.ops.table import operator
+
+
+def _views(*names: str) -> list[str]:
+    """Each name, and that of the `_copy` form which ExecuTorch turns it into."""
+    parts = [name.partition(".") for name in names]
+    return [*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parts)]
+
+
+@operator(*_views("alias", "detach"), "clone", "lift_fresh_copy")
+def alias(builder: Builder, x: Tensor, memory_format: None = None) -> Tensor:
+    return x
+
+
+@operator(*_views("view"), "_unsafe_view", "reshape")
+def view(builder: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
+    if -1 in shape:
+        known = -prod(shape)
+        require(known > 0, f"the missing size in {shape} is ambiguous")
+        shape = [x.numel // known if size == -1 else size for size in shape]
+    return builder.reshape(x, shape)
+
+
+@operator(*_views("permute"))
+def permute(builder: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.permute(dims)
+
+
+@operator(*_views("transpose.int", "t"))
+def transpose(builder: Builder, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    return x.transpose(first, second)
+
+
+@operator(*_views("unsqueeze"))
+def unsqueeze(builder: Builder, x: Tensor, dim: int) -> Tensor:
+    return x.unsqueeze(dim)
+
+
+@operator(*_views("squeeze", "squeeze.dim", "squeeze.dims"))
+def squeeze(builder: Builder, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    chosen = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    dropped = {wrap_dim(dim, x.rank) for dim in chosen}
+    return builder.reshape(
+        x, [size for dim, size in enumerate(x.shape) if size != 1 or dim not in dropped]
+    )
+
+
+@operator(*_views("expand"))
+def expand(builder: Builder, x: Tensor, shape: Sequence[int], implicit: bool = False) -> Tensor:
+    require(len(shape) >= x.rank, f"shape {x.shape} does not expand to {shape}")
+    own = (-1,) * (len(shape) - x.rank) + x.shape
+    return x.expand([kept if size == -1 else size for size, kept in zip(shape, own, strict=True)])
+
+
+@operator(*_views("slice.Tensor"))
+def slice_of(
+    builder: Builder, x: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Tensor:
+    require(step > 0 and x.rank, "a slice needs a dimension and a positive step")
+    chosen = range(x.shape[wrap_dim(dim, x.rank)])[start:end:step]
+    return x.narrow(dim, chosen.start, len(chosen), step)
+
+
+@operator(*_views("narrow"))
+def narrow(builder: Builder, x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    return x.narrow(dim, start + x.shape[dim] if start < 0 else start, length)
+
+
+@operator(*_views("select.int"))
+def select(builder: Builder, x: Tensor, dim: int, index: int) -> Tensor:
+    return x.select(dim, index)
+
+
+@operator(*_views("split_with_sizes"))
+def split_with_sizes(builder: Builder, x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
+    require(sum(sizes) == x.shape[dim], f"sizes {sizes} do not add up to {x.shape[dim]}")
+    starts = accumulate(sizes, initial=0)
+    return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+@operator(*_views("split.Tensor"))
+def split(builder: Builder, x: Tensor, size: int, dim: int) -> list[Tensor]:
+    total = x.shape[dim]
+    require(size > 0 or not total, "the parts must not be empty")
+    whole = ceil_div(total, size) - 1 if total else 0
+    return split_with_sizes(builder, x, [*[size] * whole, total - size * whole], dim)
+
+
+@operator(*_views("unbind.int"))
+def unbind(builder: Builder, x: Tensor, dim: int) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@operator(*_views("diagonal"))
+def diagonal(builder: Builder, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
+    require(first != second, "a diagonal needs two different dimensions")
+    down, across = max(-offset, 0), max(offset, 0)
+    length = max(min(x.shape[first] - down, x.shape[second] - across), 0)
+    others = [dim for dim in range(x.rank) if dim not in (first, second)]
+    shape = [*(x.shape[dim] for dim in others), length]
+    strides = [*(x.strides[dim] for dim in others), x.strides[first] + x.strides[second]]
+    return x.restride(
+        shape, strides, down * x.strides[first] + across * x.strides[second] if length else 0
+    )
+
+
+@operator(*_views("unfold"))
+def unfold(builder: Builder, x: Tensor, dim: int, size: int, step: int) -> Tensor:
+    require(x.rank and 0 < size <= x.shape[dim] and step > 0, "the window does not fit")
+    starts = x.narrow(dim, 0, (x.shape[dim] - size) // step + 1, step)
+    return starts.restride((*starts.shape, size), (*starts.strides, x.strides[dim]))

@@ -1,0 +1,1 @@
+"""Runs plain graphs on a Vulkan device. Imports neither torch nor executorch."""

@@ -1,0 +1,198 @@
+"""Runs one plain graph: plans it for each set of input shapes, records it, and replays that."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vkdelegate.errors import InputError
+from vkdelegate.format.graph import Graph, Role, Value
+from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.runtime.bounds import check_shapes
+from vkdelegate.runtime.device_tensor import DeviceTensor
+from vkdelegate.runtime.lowering import Lowered, Lowering
+from vkdelegate.runtime.nodes import DispatchNode
+from vkdelegate.runtime.plan import Plan, Recording
+from vkdelegate.runtime.vk.memory import Allocation
+from vkdelegate.runtime.weights import Weights
+
+_MOST_PLANS = 128
+_MOST_RECORDINGS = 8  # for each plan; they differ in where the caller's device tensors lie
+
+
+class Timing(NamedTuple):
+    node: DispatchNode
+    seconds: float
+
+
+class Delegate:
+    """Inputs are arrays of exactly the declared types, device tensors, and numbers."""
+
+    def __init__(self, graph: Graph, weights: Weights) -> None:
+        self.graph, self._weights = graph, weights
+        resident = {
+            index: weights.tensor(value)
+            for index, value in enumerate(graph.values)
+            if value.role in (Role.CONSTANT, Role.STATE)
+        }
+        self._lowering = Lowering(graph, resident)
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        # Calls take turns, so all plans share this memory.
+        self._arenas: list[Allocation] = []
+        self._host = weights.device.memory.allocate(0, host=True)
+
+    def run(self, inputs: Sequence[Any], on_device: bool = False) -> list[Any]:
+        with self._weights.lock:
+            plan = self.plan(inputs, on_device)
+            if plan.caller_storages:
+                return self._run_borrowing(plan, inputs)
+            recording = plan.recordings.get(()) or self._record(plan, (), [])
+            self._execute(plan, recording, inputs)
+            return [
+                plan.outputs[at] if array is None else array.copy()
+                for at, array in enumerate(recording.outputs)
+            ]
+
+    def plan(self, inputs: Sequence[Any], on_device: bool = False) -> Plan:
+        key = (
+            on_device,
+            *[each.shape if type(each) is np.ndarray else self._describe(each) for each in inputs],
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self._plans[key] = self._make_plan(inputs, on_device)
+            if len(self._plans) > _MOST_PLANS:
+                self._plans.popitem(last=False)
+        self._plans.move_to_end(key)
+        return plan
+
+    def profile(
+        self, inputs: Sequence[Any], on_device: bool = False, repeats: int = 20
+    ) -> list[Timing]:
+        """Each dispatch's median time when it runs alone. State advances with every repeat."""
+        with self._weights.lock:
+            plan = self.plan(inputs, on_device)
+            borrowed, _ = self._borrow(plan, inputs)
+            recording = plan.record(self._arenas, self._host, borrowed, timed=True)
+            runs = []
+            for _ in range(repeats):
+                self._execute(plan, recording, inputs)
+                runs.append(
+                    [time for commands in recording.submissions for time in commands.wave_seconds()]
+                )
+            nodes = [node for wave in plan.graph.waves for node in wave]
+            return [
+                Timing(node, float(time))
+                for node, time in zip(nodes, np.median(runs, axis=0), strict=True)
+            ]
+
+    def close(self) -> None:
+        with self._weights.lock:
+            self._plans.clear()
+            self._arenas.clear()
+            self._host.free()
+
+    def _describe(self, value: Any) -> Hashable:
+        if isinstance(value, DeviceTensor):
+            if value._device is not self._weights.device:
+                raise InputError(
+                    f"A device tensor is on {value._device.name}, not on this model's device. Move it with numpy()."
+                )
+            return "device", value.shape, value._dtype
+        # 0.0 and -0.0 are equal, as are 1 and True.
+        return value.shape if isinstance(value, np.ndarray) else repr(value)
+
+    def _make_plan(self, inputs: Sequence[Any], on_device: bool) -> Plan:
+        declared = [self.graph.values[index] for index in self.graph.inputs]
+        if len(inputs) != len(declared):
+            raise InputError(
+                f"The model takes {len(declared)} inputs, but was given {len(inputs)}."
+            )
+        lowered = [
+            _placeholder(value, given) for value, given in zip(declared, inputs, strict=True)
+        ]
+        shapes = [
+            each.shape if isinstance(each, Tensor) else (int(each),) * len(value.shape)
+            for value, each in zip(declared, lowered, strict=True)
+        ]
+        check_shapes(self.graph, shapes)
+        plan = Plan(self._lowering, self._weights, lowered, on_device)
+        self._make_room(plan)
+        return plan
+
+    def _make_room(self, plan: Plan) -> None:
+        memory, sizes = self._weights.device.memory, plan.graph.memory.arenas
+        short = [
+            at
+            for at, size in enumerate(sizes)
+            if at >= len(self._arenas) or self._arenas[at].size < size
+        ]
+        if not short and self._host.size >= plan.host_bytes:
+            return
+        for other in self._plans.values():
+            other.recordings.clear()
+        for at in short:
+            self._arenas[at : at + 1] = [memory.allocate(sizes[at])]
+        if self._host.size < plan.host_bytes:
+            self._host = memory.allocate(plan.host_bytes, host=True)
+
+    def _record(self, plan: Plan, key: Hashable, borrowed: list[Allocation]) -> Recording:
+        if len(plan.recordings) >= _MOST_RECORDINGS:
+            del plan.recordings[next(iter(plan.recordings))]
+        recording = plan.recordings[key] = plan.record(self._arenas, self._host, borrowed)
+        return recording
+
+    def _borrow(self, plan: Plan, inputs: Sequence[Any]) -> tuple[list[Allocation], list[Any]]:
+        """The memory of a call's device tensors, and its results as far as they are such."""
+        device, results = self._weights.device, list[Any](plan.outputs)
+        for at, output in enumerate(plan.outputs):
+            if isinstance(output, Tensor) and output.storage.place is Place.CALLER:
+                memory = device.memory.allocate(output.storage.byte_size)
+                results[at] = DeviceTensor(device, memory, output.shape, output.dtype)
+        return [
+            each._memory for each in (*inputs, *results) if isinstance(each, DeviceTensor)
+        ], results
+
+    def _run_borrowing(self, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
+        borrowed, results = self._borrow(plan, inputs)
+        key = tuple([(memory.block, memory.offset) for memory in borrowed])
+        recording = plan.recordings.get(key) or self._record(plan, key, borrowed)
+        self._execute(plan, recording, inputs)
+        return [
+            results[at] if array is None else array.copy()
+            for at, array in enumerate(recording.outputs)
+        ]
+
+    def _execute(self, plan: Plan, recording: Recording, inputs: Sequence[Any]) -> None:
+        for at, array in recording.inputs:
+            array[...] = inputs[at]
+        fault = recording.fault
+        if fault is not None:
+            fault[0] = 0
+        self._host.flush()
+        for commands in recording.submissions:
+            commands.run()
+        self._host.invalidate()
+        if fault is not None and fault[0]:
+            raise InputError(f"The call failed: {plan.faults[fault[0] - 1]}.")
+
+
+def _placeholder(declared: Value, given: Any) -> Lowered:
+    if declared.role is Role.SCALAR:
+        if not isinstance(given, int | float):
+            raise InputError(
+                f"Input {declared.name!r} must be a number, not {type(given).__name__}."
+            )
+        return given
+    if not isinstance(given, np.ndarray | DeviceTensor):
+        raise InputError(f"Input {declared.name!r} must be a tensor, not {type(given).__name__}.")
+    if isinstance(given, DeviceTensor) and given._dtype is not declared.dtype:
+        raise InputError(
+            f"Input {declared.name!r} is {given._dtype}, but the model takes {declared.dtype}."
+        )
+    place = Place.CALLER if isinstance(given, DeviceTensor) else Place.HOST
+    return Tensor(Storage(declared.dtype, prod(given.shape), place), declared.dtype, given.shape)

@@ -1,0 +1,57 @@
+"""Tensors that stay on the GPU between calls."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.format.dtypes import DType
+
+if TYPE_CHECKING:
+    from vkdelegate.runtime.vk.device import Device
+    from vkdelegate.runtime.vk.memory import Allocation
+
+
+class DeviceTensor:
+    """An immutable tensor in GPU memory, which any model on the same device accepts.
+
+    Make one with `Model.to_device`. A model that is given one returns its results as such.
+    """
+
+    __slots__ = ("_device", "_dtype", "_memory", "shape")
+
+    def __init__(
+        self, device: Device, memory: Allocation, shape: tuple[int, ...], dtype: DType
+    ) -> None:
+        self._device, self._memory, self.shape, self._dtype = device, memory, shape, dtype
+
+    def __repr__(self) -> str:
+        return (
+            f"DeviceTensor(shape={self.shape}, dtype={self._dtype}, device={self._device.name!r})"
+        )
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of what `numpy` returns. NumPy has no bfloat16, so that is widened to float32."""
+        return np.dtype(np.float32) if self._dtype is DType.BFLOAT16 else self._dtype.numpy
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        from vkdelegate.runtime.vk import staging  # needs a Vulkan loader
+
+        data = staging.download(self._device, self._memory, self._dtype.byte_size(prod(self.shape)))
+        array = data.view(self._dtype.numpy)
+        if self._dtype is DType.BFLOAT16:
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        return array.reshape(self.shape)
+
+
+def upload(device: Device, array: NDArray[Any], dtype: DType) -> DeviceTensor:
+    from vkdelegate.runtime.vk import staging  # needs a Vulkan loader
+
+    memory = device.memory.allocate(array.nbytes)
+    staging.upload(device, [(np.ascontiguousarray(array).reshape(-1).view(np.uint8), memory)])
+    return DeviceTensor(device, memory, array.shape, dtype)

@@ -1,0 +1,179 @@
+"""Reads what a physical device offers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from vkdelegate.ir.features import Features, Fragment
+from vkdelegate.runtime.vk.api import NULL, Handle, chained, ffi, lib, listing, text, vk
+
+KINDS = {  # in order of preference
+    vk.VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU: "discrete",
+    vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU: "integrated",
+    vk.VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU: "virtual",
+    vk.VK_PHYSICAL_DEVICE_TYPE_OTHER: "other",
+    vk.VK_PHYSICAL_DEVICE_TYPE_CPU: "software",
+}
+
+# The features that the subgroup and the cooperative-matrix shaders need, by their structs.
+SUBGROUP_FEATURES = {
+    "VkPhysicalDeviceSubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
+}
+COOPERATIVE_FEATURES = {
+    "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
+    "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16",),
+    "VkPhysicalDevice16BitStorageFeatures": ("storageBuffer16BitAccess",),
+    "VkPhysicalDeviceVulkanMemoryModelFeatures": (
+        "vulkanMemoryModel",
+        "vulkanMemoryModelDeviceScope",
+    ),
+}
+COOPERATIVE_EXTENSION = "VK_KHR_cooperative_matrix"
+
+# Element indices are 32 bits wide in shaders, and some drivers treat byte offsets as signed.
+_LARGEST_BINDING = 1 << 31
+_TYPICAL_CORES = {"discrete": 48, "software": 4}
+
+
+@dataclass(frozen=True)
+class PhysicalDevice:
+    index: int
+    name: str
+    kind: str
+    driver: str
+    api_version: str
+    memory_bytes: int
+    features: Features
+    handle: Handle = field(repr=False)
+    extensions: frozenset[str] = field(repr=False)
+    queue_family: int = field(repr=False)
+    memory_types: tuple[int, ...] = field(repr=False)  # the property flags of each
+    cache_id: str = field(repr=False)
+    timestamp_bits: int = field(repr=False)
+    timestamp_nanoseconds: float = field(repr=False)
+
+
+def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | None:
+    """None for a device that is too old or cannot compute."""
+    properties = ffi.new("VkPhysicalDeviceProperties*")
+    lib.vkGetPhysicalDeviceProperties(handle, properties)
+    version = (properties.apiVersion >> 22 & 0x7F, properties.apiVersion >> 12 & 0x3FF)
+    families = listing(
+        "VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle
+    )
+    computing = [
+        at for at, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+    ]
+    if version < (1, 1) or not computing:
+        return None
+
+    offered = listing(
+        "VkExtensionProperties", lib.vkEnumerateDeviceExtensionProperties, handle, NULL
+    )
+    extensions = frozenset(text(extension.extensionName) for extension in offered)
+    memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
+    lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
+    heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+    kind = KINDS[properties.deviceType]
+    limits = properties.limits
+    subgroup_size, most_subgroups = _subgroups(handle) if version >= (1, 3) else (0, 0)
+    invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
+    cooperative = subgroup_size and COOPERATIVE_EXTENSION in extensions
+    maintenance = _properties(handle, "VkPhysicalDeviceMaintenance3Properties")
+    return PhysicalDevice(
+        index=index,
+        name=text(properties.deviceName),
+        kind=kind,
+        driver=_driver(handle) if version >= (1, 2) else f"{properties.driverVersion:#x}",
+        api_version=f"{version[0]}.{version[1]}.{properties.apiVersion & 0xFFF}",
+        memory_bytes=max(
+            heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
+        ),
+        features=Features(
+            max_invocations=min(invocations, subgroup_size * most_subgroups or invocations),
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
+            max_buffers=limits.maxPerStageDescriptorStorageBuffers,
+            max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
+            max_allocation_bytes=maintenance.maxMemoryAllocationSize,
+            subgroup_size=subgroup_size,
+            fragment=_fragment(instance, handle) if cooperative else None,
+            cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
+        ),
+        handle=handle,
+        extensions=extensions,
+        queue_family=computing[0],
+        memory_types=tuple(
+            entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
+        ),
+        cache_id=f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-"
+        + bytes(properties.pipelineCacheUUID).hex(),
+        timestamp_bits=families[computing[0]].timestampValidBits,
+        timestamp_nanoseconds=limits.timestampPeriod,
+    )
+
+
+def _properties(handle: Handle, struct: str) -> Any:
+    head, wanted = vk.VkPhysicalDeviceProperties2(), getattr(vk, struct)()
+    lib.vkGetPhysicalDeviceProperties2(handle, chained(head, wanted))
+    return wanted
+
+
+def _supports(handle: Handle, needed: dict[str, Any]) -> bool:
+    head, structs = vk.VkPhysicalDeviceFeatures2(), [getattr(vk, name)() for name in needed]
+    lib.vkGetPhysicalDeviceFeatures2(handle, chained(head, *structs))
+    pairs = zip(structs, needed.values(), strict=True)
+    return all(getattr(struct, name) for struct, names in pairs for name in names)
+
+
+def _driver(handle: Handle) -> str:
+    driver = _properties(handle, "VkPhysicalDeviceDriverProperties")
+    return f"{text(driver.driverName)} {text(driver.driverInfo)}".strip()
+
+
+def _subgroups(handle: Handle) -> tuple[int, int]:
+    """The subgroup size to require and how many fit in a workgroup, or zeros."""
+    subgroups = _properties(handle, "VkPhysicalDeviceSubgroupProperties")
+    control = _properties(handle, "VkPhysicalDeviceSubgroupSizeControlProperties")
+    operations = vk.VK_SUBGROUP_FEATURE_VOTE_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    usable = (
+        _supports(handle, SUBGROUP_FEATURES)
+        and subgroups.supportedOperations & operations == operations
+        and subgroups.supportedStages
+        & control.requiredSubgroupSizeStages
+        & vk.VK_SHADER_STAGE_COMPUTE_BIT
+    )
+    size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
+    most = control.maxComputeWorkgroupSubgroups
+    return (size, most) if usable and size * most >= Features.max_invocations else (0, 0)
+
+
+def _fragment(instance: Handle, handle: Handle) -> Fragment | None:
+    if not _supports(handle, COOPERATIVE_FEATURES):
+        return None
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+    tag = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
+    shapes = [
+        Fragment(shape.MSize, shape.NSize, shape.KSize)
+        for shape in listing("VkCooperativeMatrixPropertiesKHR", query, handle, tag=tag)
+        if shape.AType == shape.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+        and shape.CType == shape.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and not shape.saturatingAccumulation
+    ]
+    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
+
+
+def _cores(handle: Handle, extensions: frozenset[str]) -> int:
+    if "VK_NV_shader_sm_builtins" in extensions:
+        return int(
+            _properties(handle, "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV").shaderSMCount
+        )
+    if "VK_AMD_shader_core_properties" in extensions:
+        amd = _properties(handle, "VkPhysicalDeviceShaderCorePropertiesAMD")
+        return int(
+            amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
+        )
+    return 0

@@ -1,0 +1,128 @@
+"""The constants and the state of one loaded file, which all its methods share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Iterable, Mapping
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.errors import FormatError
+from vkdelegate.format.graph import Role, Value
+from vkdelegate.ir.builder import Prepacks
+from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.runtime.compute_graph import ComputeGraph
+from vkdelegate.runtime.nodes import PrepackNode
+from vkdelegate.runtime.vk import staging
+from vkdelegate.runtime.vk.device import Device
+from vkdelegate.runtime.vk.memory import Allocation
+
+_PREPACK_BATCH_BYTES = 256 << 20  # bounds the memory held twice, as stored and as packed
+
+
+class Weights:
+    """A weight reaches the device when it is first needed, and only in the form that is."""
+
+    def __init__(self, device: Device, named_data: Mapping[str, memoryview]) -> None:
+        self.device = device
+        self.prepacks = Prepacks()
+        self.lock = threading.RLock()  # held for each call, since methods share state
+        self.resident: dict[Storage, Allocation] = {}
+        self._named_data = named_data
+        self._storages: dict[Hashable, Storage] = {}
+        self._keys: dict[Storage, str] = {}
+
+    def tensor(self, value: Value) -> Tensor:
+        shape = tuple(size for size in value.shape if isinstance(size, int))
+        stored = value.dtype if value.stored is None else value.stored
+        if len(shape) != len(value.shape) or stored.is_float != value.dtype.is_float:
+            raise FormatError(
+                f"The file is damaged: {value.name!r} has an impossible shape or type."
+            )
+        is_state = value.role is Role.STATE
+        storage = Storage(stored, prod(shape), Place.STATE if is_state else Place.WEIGHT)
+        identity = value.name if is_state else (value.data_key, stored, storage.count)
+        shared = self._storages.setdefault(identity, storage)
+        if shared is storage and (value.data_key or not is_state):
+            self._check_data(value, storage)
+            self._keys[storage] = value.data_key
+        if shared.count != storage.count or shared.dtype.is_float != stored.is_float:
+            raise FormatError(f"The file's methods disagree about the state {value.name!r}.")
+        return Tensor(shared, value.dtype, shape)
+
+    def _check_data(self, value: Value, storage: Storage) -> None:
+        if value.data_key not in self._named_data:
+            raise FormatError(
+                f"The weight {value.name!r} is not in the file. If the model was exported with "
+                "external weights, load it with its .ptd file."
+            )
+        found, needed = (
+            len(self._named_data[value.data_key]),
+            storage.dtype.byte_size(storage.count),
+        )
+        if found != needed:
+            raise FormatError(
+                f"The file is damaged: {value.name!r} has {found} bytes, not {needed}."
+            )
+
+    def require(self, storages: Iterable[Storage]) -> None:
+        """Puts these weights and this state on the device, unless they are there already."""
+        missing = [
+            each
+            for each in storages
+            if each.place in (Place.WEIGHT, Place.STATE) and each not in self.resident
+        ]
+        self.resident |= self._make(missing)
+
+    def _make(self, storages: list[Storage]) -> dict[Storage, Allocation]:
+        made = {storage: self.device.memory.allocate(storage.byte_size) for storage in storages}
+        steps = self.prepacks.steps
+        staging.upload(
+            self.device, [(self._bytes(each), made[each]) for each in storages if each not in steps]
+        )
+        # Recipes are listed in the order in which they were met, so each follows its sources.
+        batch: list[PrepackNode] = []
+        done = {each: made[each] for each in storages if each not in steps}
+        derived = [PrepackNode(each, steps[each]) for each in steps if each in made]
+        size = 0
+        for node in derived:
+            batch.append(node)
+            size += node.result.byte_size
+            done[node.result] = made[node.result]
+            if size >= _PREPACK_BATCH_BYTES or node is derived[-1]:
+                self._prepack(batch, self.resident | done)
+                batch, size = [], 0
+        return made
+
+    def _prepack(self, nodes: list[PrepackNode], present: dict[Storage, Allocation]) -> None:
+        sources = dict.fromkeys(source for node in nodes for source in node.sources())
+        present |= self._make([source for source in sources if source not in present])
+        graph = ComputeGraph(self.device, [step for node in nodes for step in node.steps])
+        arenas = [self.device.memory.allocate(size) for size in graph.memory.arenas]
+        for commands in graph.record(
+            arenas, {storage: (memory, 0) for storage, memory in present.items()}
+        ):
+            commands.run()
+
+    def _bytes(self, storage: Storage) -> NDArray[np.uint8] | None:
+        return (
+            np.frombuffer(self._named_data[self._keys[storage]], np.uint8)
+            if storage in self._keys
+            else None
+        )
+
+    def reset_state(self) -> None:
+        with self.lock:
+            state = [
+                (self._bytes(each), memory)
+                for each, memory in self.resident.items()
+                if each.place is Place.STATE
+            ]
+            staging.upload(self.device, state)
+
+    def close(self) -> None:
+        with self.lock:
+            self.resident.clear()
+            self._named_data = {}
