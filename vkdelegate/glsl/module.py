@@ -163,7 +163,7 @@ class Module:
                 )
         elif _BINDING in self._decorations.get(identifier, ()):
             # The typed views of one buffer are called NAME_words, NAME_pairs and NAME_quads.
-            name = self._names[block, 0].rpartition("_")[0]
+            name = self._names[block, 0].rsplit("_", 1)[0]
             writable = _NON_WRITABLE not in self._decorations[block, 0]
             self._buffers[identifier] = Buffer(
                 name, self._decorations[identifier][_BINDING], writable
