@@ -257,8 +257,9 @@ def test_an_update_that_no_result_depends_on_still_happens():
     assert (exported.ops, exported.on_cpu) == (["aten.add.Tensor"], ["aten::copy_"])
 
 
-def test_a_changed_input_is_written_back():
-    exported = export(Wrap(lambda self, x: x.add_(1) * 2), X.clone())
+@pytest.mark.parametrize("block", [[], ["add"]])
+def test_a_changed_input_is_written_back(block):
+    exported = export(Wrap(lambda self, x: x.add_(1) * 2), X.clone(), block=block)
     x = X.clone()
     with exported.load() as loaded:
         torch.testing.assert_close((loaded(x), x), ((X + 1) * 2, X + 1))

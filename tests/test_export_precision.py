@@ -75,7 +75,7 @@ def test_constants_beyond_half_and_what_is_made_of_them_stay_float32():
     model = Wrap(function, ordinary=ordinary, huge=ordinary * 1e6, tiny=ordinary * 1e-8)
     inputs = (X, (X > 0.5).float())
     exported = export_half(model, *inputs)
-    assert halves(exported) == ["_softmax", "mm"] or halves(exported) == ["softmax", "matmul"]
+    assert halves(exported) == ["_softmax", "matmul"]
     assert narrowed(exported) == {"ordinary"}
     assert_matches(exported, model, inputs, tolerance=5e-3)
 

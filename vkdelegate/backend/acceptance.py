@@ -66,9 +66,12 @@ def check(
     except Exception as error:
         # A form that its author never thought of: the CPU can still run it.
         raise UnsupportedError(f"its lowering failed with {error!r}") from error
+    if len(found) != (count := len(calls.results(node))):
+        raise UnsupportedError(
+            f"the GPU would give {len(found)} results where PyTorch gives {count}"
+        )
     for index, wanted in expected.items():
-        given = found[index] if index < len(found) else None
-        if not _agrees(given, wanted):
+        if not _agrees(given := found[index], wanted):
             raise UnsupportedError(
                 f"the GPU would give {_show(given)} where PyTorch gives {_show(wanted)}"
             )

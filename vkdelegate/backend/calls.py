@@ -28,7 +28,17 @@ VIEWS = frozenset(
     f"aten.{name}_copy"
     for name in (
         *("alias", "as_strided", "detach", "diagonal", "expand", "permute", "select", "slice"),
-        *("split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unsqueeze", "view"),
+        *(
+            "split",
+            "split_with_sizes",
+            "squeeze",
+            "t",
+            "transpose",
+            "unbind",
+            "unfold",
+            "unsqueeze",
+            "view",
+        ),
     )
 )
 

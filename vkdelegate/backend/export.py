@@ -158,12 +158,17 @@ class _Planning(MemoryPlanningPass):  # type: ignore[misc]
 def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)
-    # The caller owns inputs and outputs, so a fully delegated program needs no CPU arena.
-    planning = _Planning(alloc_graph_input=False, alloc_graph_output=False)
     try:
         edge = to_edge_transform_and_lower(
             methods, partitioner=[partitioner], compile_config=checks
         )
+        # Only CPU kernels need room for inputs and outputs. Without it, ExecuTorch would put the
+        # output that reports a changed input on top of that input.
+        uses_cpu = bool(partitioner.report.refused) or any(
+            program.graph_signature.user_inputs_to_mutate
+            for program in map(edge.exported_program, edge.methods)
+        )
+        planning = _Planning(alloc_graph_input=uses_cpu, alloc_graph_output=uses_cpu)
         return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
     except Error:
         raise

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import check, stands_for_scalar
@@ -110,15 +111,18 @@ class Partition:
         return not self.symbols.always_holds(value)
 
     def _simplified(self, node: Node, call: Call) -> Call:
-        """Undoes ExecuTorch's wrapping of numbers in tensors.
+        """Undoes what ExecuTorch has added.
 
-        It casts them to the other operand's type, so that `half * 1e5` would be infinite, and sends
-        every integer that is not a constant through int32.
+        It wraps numbers in tensors of the other operand's type, so that `half * 1e5` would be
+        infinite, and sends every integer that is not a constant through int32.
         """
         if call.op == "aten._to_copy" and call.args["dtype"] is not None:
             wrapped = call.args["self"]
             if _wraps_number(wrapped) and wrapped in self.plan.run:
                 return self.plan.run[wrapped].with_args(dtype=call.args["dtype"])
+        if call.op == "aten.copy" and _is_alike(call.args["src"], node):
+            # Otherwise this would count as one more reader of a buffer that it only replaces.
+            return calls.bind(torch.ops.aten.clone.default, (call.args["src"],), {})
         if call.op in _ARITHMETIC:
             number = self._number_behind(call.args["other"])
             if number is not None and number not in self.plan.items:
@@ -140,6 +144,11 @@ class Partition:
         if spec and str(spec.target).startswith(_LIFTED_SCALAR) and source.meta["val"].dim() == 0:
             return constants.contents(self.program, spec).item()
         return source.args[0] if _wraps_number(source) else None
+
+
+def _is_alike(left: Node, right: Node) -> bool:
+    one, other = left.meta["val"], right.meta["val"]
+    return one.dtype == other.dtype and statically_known_true(sym_eq(one.shape, other.shape))
 
 
 def _wraps_number(node: Node) -> bool:
