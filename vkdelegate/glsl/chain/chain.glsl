@@ -5,6 +5,10 @@
 #include "chain/operands.glsl"
 #include "chain/longs.glsl"
 #include "chain/floats.glsl"
+#include "chain/division.glsl"
+#include "chain/exponentials.glsl"
+#include "chain/angles.glsl"
+#include "chain/activations.glsl"
 
 // How many columns one run of each chain handles: 4 or 1.
 layout(constant_id = 93) const uint SOURCE_LANES = 1;

@@ -1,5 +1,10 @@
 // Floating-point functions for chains. NaN and infinity behave as in PyTorch.
 
+// Comparing with zero cannot tell its sign, and a device may take a subnormal for zero.
+bool has_sign(float x) { return floatBitsToInt(x) < 0; }
+bool is_zero(float x) { return floatBitsToUint(x) << 1 == 0; }
+bool is_finite(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) < 0x7F800000u; }
+bool is_below_zero(float x) { return has_sign(x) && !is_zero(x); }
 bool are_ordered(float a, float b) { return !is_nan(a) && !is_nan(b); }
 
 Long float_equal(float a, float b) { return long_of(are_ordered(a, b) && a == b); }
@@ -15,7 +20,22 @@ float float_subtract(float a, float b) { return a - b; }
 float float_multiply(float a, float b) { return a * b; }
 float float_divide(float a, float b) { return a / b; }
 float float_negate(float x) { return uintBitsToFloat(floatBitsToUint(x) ^ 0x80000000u); }
+float float_abs(float x) { return uintBitsToFloat(floatBitsToUint(x) & 0x7FFFFFFFu); }
+float float_sign(float x) { return is_nan(x) || is_zero(x) ? 0.0 : has_sign(x) ? -1.0 : 1.0; }
 float float_rsqrt(float x) { return inversesqrt(x); }
+
+float float_copysign(float size, float signed) {
+    return uintBitsToFloat(floatBitsToUint(size) & 0x7FFFFFFFu | floatBitsToUint(signed) & 0x80000000u);
+}
+
+Long float_isnan(float x) { return long_of(is_nan(x)); }
+Long float_isinf(float x) { return long_of(is_infinite(x)); }
+Long float_signbit(float x) { return long_of(has_sign(x)); }
+
+float float_floor(float x) { return floor(x); }
+float float_ceil(float x) { return ceil(x); }
+float float_trunc(float x) { return trunc(x); }
+float float_round(float x) { return roundEven(x); }
 
 Long float_to_long(float x) {
     if (abs(x) < 2147483648.0 && !is_nan(x)) return long_of(int(x));

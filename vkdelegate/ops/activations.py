@@ -1,0 +1,76 @@
+"""Activations. Those that are kept whole would be slower or less exact in pieces."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, call, cast, where
+from vkdelegate.ir.tensor import Tensor, wrap_dim
+from vkdelegate.ops.arguments import require
+from vkdelegate.ops.promotion import Scalar
+from vkdelegate.ops.table import operator
+
+
+def _gelu(x: Expr, approximation: str) -> Expr:
+    require(approximation in ("none", "tanh"), f"{approximation!r} is not a form of GELU")
+    return call("tanh_gelu" if approximation == "tanh" else "gelu", x)
+
+
+def _elu(x: Expr, alpha: Scalar, scale: Scalar, input_scale: Scalar) -> Expr:
+    return where(x > 0.0, x, call("expm1", x * input_scale) * alpha) * scale
+
+
+def _softplus(x: Expr, beta: Scalar, threshold: Scalar) -> Expr:
+    scaled = x * beta
+    return where(scaled > threshold, x, call("log1p", call("exp", scaled)) / beta)
+
+
+# Each formula takes the schema's arguments. With it is whether the operator is kept whole.
+_ON_FLOATS: dict[str, tuple[Callable[..., Expr], bool]] = {
+    "gelu": (_gelu, False),
+    "silu": (partial(call, "silu"), True),
+    "mish": (partial(call, "mish"), True),
+    "hardsigmoid": (partial(call, "hardsigmoid"), True),
+    "hardswish": (partial(call, "hardswish"), True),
+    "leaky_relu": (partial(call, "leaky_relu"), False),
+    "_prelu_kernel": (partial(call, "leaky_relu"), False),
+    "elu": (_elu, True),
+    "softplus": (_softplus, False),
+}
+
+
+def _on_floats(formula: Callable[..., Expr]) -> Callable[..., Tensor]:
+    def lower(builder: Builder, x: Tensor, *arguments: Any) -> Tensor:
+        require(x.is_float, "it takes floats")
+        return builder.compute(formula(x, *arguments), x.dtype)
+
+    return lower
+
+
+for _name, (_formula, _whole) in _ON_FLOATS.items():
+    operator(_name, whole=_whole)(_on_floats(_formula))
+
+
+@operator("relu")
+def relu(builder: Builder, x: Tensor) -> Tensor:
+    return builder.compute(call("relu", x) if x.is_float else call("maximum", x, 0), x.dtype)
+
+
+@operator("hardtanh")
+def hardtanh(builder: Builder, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
+    if x.is_float and all(not isinstance(at, Tensor) and at == at for at in (low, high)):
+        return builder.compute(call("hardtanh", x, low, high), x.dtype)
+    raised = call("maximum", x, cast(low, x.dtype))
+    return builder.compute(call("minimum", raised, cast(high, x.dtype)), x.dtype)
+
+
+@operator("glu")
+def glu(builder: Builder, x: Tensor, dim: int) -> Tensor:
+    require(x.is_float and x.rank, "it takes floats with a dimension")
+    half, is_odd = divmod(x.shape[wrap_dim(dim, x.rank)], 2)
+    require(not is_odd, "the dimension to halve has an odd size")
+    gate = call("sigmoid", x.narrow(dim, half, half))
+    return builder.compute(x.narrow(dim, 0, half) * gate, x.dtype)
