@@ -9,6 +9,7 @@ os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
 os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
 
 from vkdelegate.ir.features import LEVELS
+from vkdelegate.runtime.vk.device import open_device
 from vkdelegate.runtime.vk.instance import validation_messages
 
 
@@ -35,3 +36,14 @@ def level(request, monkeypatch):
 @pytest.fixture
 def baseline(monkeypatch):
     monkeypatch.setenv("VKDELEGATE_FEATURES", "baseline")
+
+
+@pytest.fixture
+def kernel_for():
+    """The name of the kernel of a family that this device should pick."""
+
+    def name(family, half):
+        cooperative = half and open_device().features.fragment
+        return f"{family}_{'cooperative' if cooperative else 'portable'}"
+
+    return name

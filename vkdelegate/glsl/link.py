@@ -52,7 +52,6 @@ class Program:
 
     def _find_reachable(self) -> list[Function]:
         functions, by_id = self.module.functions, self.module.functions_by_id
-        keeper = functions.get("keep_vocabulary")
         seen, waiting = set(), [functions["main"].identifier]
         while waiting:
             identifier = waiting.pop()
@@ -64,8 +63,6 @@ class Program:
                 waiting += [functions[name].identifier for name in names]
             else:
                 waiting += by_id[identifier].callees
-        if keeper and keeper.identifier in seen:
-            raise ValueError(f"{self.module.name} calls a stub that was given no routine")
         return [function for function in by_id.values() if function.identifier in seen]
 
     def spirv(self) -> bytes:

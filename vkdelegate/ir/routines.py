@@ -18,8 +18,8 @@ _WORD = 0xFFFFFFFF
 _ROW, _COLUMN, _GIVEN = range(3)  # a stub's parameters
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
-# A kernel that serves floats and integers mentions both kinds of stub, but runs only one.
-_IDLE = {
+# For stubs that a kernel mentions, but that its specialization constants switch off.
+_IDLE: dict[str, tuple[Statement, ...]] = {
     "fetch_lanes": ((LITERAL, (0,)), ("from_bits", (2,)), ("join_lanes", (3, 3, 3, 3))),
     "fetch_long": ((LITERAL, (0,)), ("from_words", (2, 2))),
     "emit_lanes": (),
@@ -53,17 +53,15 @@ class LinkedChains:
                     operand_key(view, features), f"operand{len(self.names)}"
                 )
                 self._cover(name, view, chain)
-        bodies: dict[str, tuple[Statement, ...]] = {}
+        bodies = dict(_IDLE)
         if step.source:
             is_float = step.source.code[-1].is_float
-            bodies |= {stub: _IDLE[stub] for stub in ("fetch_lanes", "fetch_long")}
             bodies["fetch_lanes" if is_float else "fetch_long"] = _Writer(
                 self, step.source, is_float, 2
             ).write()
         if step.sink:
             self._cover("result", step.sink.target, step.sink)
             is_float = all(each.is_float for each in step.sink.code if each.function == GIVEN)
-            bodies |= {stub: _IDLE[stub] for stub in ("emit_lanes", "emit_long")}
             bodies["emit_lanes" if is_float else "emit_long"] = _Writer(
                 self, step.sink, is_float, 3
             ).write()

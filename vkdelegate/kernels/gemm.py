@@ -23,6 +23,7 @@ from vkdelegate.kernels.operands import (
     dense_with_aligned_rows,
     is_ready,
     multiplies_in_half,
+    row_strides,
     with_aligned_rows,
 )
 from vkdelegate.kernels.window import Window, image_pieces, image_sizes
@@ -102,13 +103,6 @@ def convolve(builder: Builder, x: Tensor, weight: Tensor, size: Shape, window: W
     return result
 
 
-def _strides(name: str, tensor: Tensor) -> PushConstantDataInfo:
-    """The strides of the batches and the rows, which are those of the tensor's first column."""
-    return PushConstantDataInfo(
-        f"{name}_strides", tensor.restride(tensor.shape[:3], tensor.strides[:3]), "strides"
-    )
-
-
 def _gemm(
     builder: Builder,
     a: Tensor,
@@ -138,7 +132,7 @@ def _gemm(
         "gemm_cooperative" if cooperative else "gemm_portable",
         tile.count(problem) * splits,
         tiles.candidates(builder.features, cooperative, b_is_k_by_n)[tile] | constants,
-        [*push, _strides("a", a), _strides("b", b), *sizes],
+        [*push, row_strides("a", a), row_strides("b", b), *sizes],
         {"a": a, "b": b},
         sink=sink_into(target, target.rank - 1),
         variant=" ".join(filter(None, words)),
@@ -161,7 +155,7 @@ def _matvec(builder: Builder, a: Tensor, b: Tensor, result: Tensor, b_is_k_by_n:
         with_subgroups("matvec", features),
         team_groups(constants, teams),
         constants | {"ROWS": rows, "B_IS_K_BY_N": b_is_k_by_n, "UNROLL": unroll},
-        [*pushed(n=n, k=depth, batches=outer * inner, inner_batches=inner), _strides("b", b)],
+        [*pushed(n=n, k=depth, batches=outer * inner, inner_batches=inner), row_strides("b", b)],
         {"b": b},
         source=builder.source(a, a.shape, 3),
         sink=sink_into(result, 3),

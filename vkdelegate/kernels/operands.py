@@ -5,6 +5,7 @@ from __future__ import annotations
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, call, positions, where
+from vkdelegate.ir.push_constants import PushConstantDataInfo
 from vkdelegate.ir.tensor import Tensor, round_up
 
 
@@ -41,3 +42,8 @@ def with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: boo
 
 def dense_with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: bool) -> Tensor:
     return builder.contiguous(with_aligned_rows(builder, tensor, multiple, half))
+
+
+def row_strides(name: str, tensor: Tensor) -> PushConstantDataInfo:
+    """The strides of two batch dimensions and of the rows: those of the tensor's first column."""
+    return PushConstantDataInfo(f"{name}_strides", tensor.select(3, 0), "strides")

@@ -84,7 +84,7 @@ class Delegate:
                 runs.append(
                     [time for commands in recording.submissions for time in commands.wave_seconds()]
                 )
-            nodes = [node for wave in plan.graph.waves for node in wave]
+            nodes = plan.graph.nodes
             return [
                 Timing(node, float(time))
                 for node, time in zip(nodes, np.median(runs, axis=0), strict=True)

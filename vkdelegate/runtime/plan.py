@@ -36,7 +36,7 @@ class Plan:
         self.inputs = inputs
         self.outputs = lowering.lower(builder, inputs, Place.CALLER if on_device else Place.HOST)
         self.faults = builder.faults
-        self.graph = ComputeGraph(weights.device, builder.steps)
+        self.graph = ComputeGraph(builder.features, builder.steps)
         weights.require(self.graph.storages)
         self.recordings: dict[Hashable, Recording] = {}
 
@@ -76,7 +76,7 @@ class Plan:
 
         flag = self.graph.fault_flag
         return Recording(
-            self.graph.record(arenas, addresses, timed),
+            self.graph.record(self._weights.device, arenas, addresses, timed),
             [(at, array) for at, array in enumerate(map(mapped, self.inputs)) if array is not None],
             [mapped(output) for output in self.outputs],
             mapped(Tensor(flag, flag.dtype, (1,))) if flag in self.graph.storages else None,

@@ -99,10 +99,10 @@ class Weights:
     def _prepack(self, nodes: list[PrepackNode], present: dict[Storage, Allocation]) -> None:
         sources = dict.fromkeys(source for node in nodes for source in node.sources())
         present |= self._make([source for source in sources if source not in present])
-        graph = ComputeGraph(self.device, [step for node in nodes for step in node.steps])
+        graph = ComputeGraph(self.device.features, [step for node in nodes for step in node.steps])
         arenas = [self.device.memory.allocate(size) for size in graph.memory.arenas]
         for commands in graph.record(
-            arenas, {storage: (memory, 0) for storage, memory in present.items()}
+            self.device, arenas, {storage: (memory, 0) for storage, memory in present.items()}
         ):
             commands.run()
 

@@ -1,0 +1,64 @@
+"""Turns benchmark results into a table, and into the README's chart.
+
+python -m benchmarks.report benchmarks/results.json docs/latency.svg
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+SERIES = {
+    "ms": "vkdelegate",
+    "cuda_graph_ms": "CUDA graph",
+    "cuda_eager_ms": "CUDA eager",
+    "ncnn_ms": "ncnn Vulkan",
+}
+HEADER = (
+    f"| Workload | Precision | {' | '.join(SERIES.values())} | Rate | Error |\n" + "|---" * 8 + "|"
+)
+
+_CHARTED = ("ResNet-18", "ResNet-50", "MobileNetV2", "MiniLM-L6", "ViT-B/16")
+_COLOURS = ("#d9480f", "#5c7cfa", "#91a7ff", "#868e96")
+_WIDTH, _LEFT, _BAR, _GAP = 720, 110, 15, 14
+
+
+def table_row(row: dict[str, Any]) -> str:
+    times = [f"{row[key]:.3f}" if key in row else "" for key in SERIES]
+    work, unit = (row["flops"], "TFLOP/s") if row["flops"] else (row["moved_bytes"], "TB/s")
+    rate = f"{work / row['ms'] / 1e9:.3g} {unit}" if work else ""
+    return f"| {' | '.join([row['name'], row['precision'], *times, rate, format(row['error'], '.0e')])} |"
+
+
+def chart(rows: list[dict[str, Any]]) -> str:
+    rows = [row for row in rows if row["name"] in _CHARTED and row["precision"] == "fp16"]
+    longest = max(row.get(key, 0) for row in rows for key in SERIES)
+    title = f"Milliseconds per call at batch 1 in fp16, host to host, on {rows[0]['device']}"
+    parts, y = [f'<text x="{_LEFT}" y="20" font-weight="bold">{title}</text>'], 34
+    for row in rows:
+        parts.append(
+            f'<text x="{_LEFT - 8}" y="{y + 12}" text-anchor="end" font-weight="bold">{row["name"]}</text>'
+        )
+        for (key, label), colour in zip(SERIES.items(), _COLOURS, strict=True):
+            if key in row:
+                length = row[key] / longest * (_WIDTH - _LEFT - 130)
+                parts.append(
+                    f'<rect x="{_LEFT}" y="{y}" width="{length:.1f}" height="{_BAR - 2}" fill="{colour}"/>'
+                )
+                parts.append(
+                    f'<text x="{_LEFT + length + 5:.1f}" y="{y + 11}">{row[key]:.2f} {label}</text>'
+                )
+                y += _BAR
+        y += _GAP
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y}" font-family="sans-serif" font-size="12">'
+    return "\n".join(
+        [opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"]
+    )
+
+
+if __name__ == "__main__":
+    results = json.loads(Path(sys.argv[1]).read_text())
+    print("\n".join([HEADER, *map(table_row, results)]))
+    Path(sys.argv[2]).write_text(chart(results))

@@ -1,0 +1,159 @@
+"""What the benchmark runs. Weights and inputs are seeded, so nothing is downloaded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+Built = tuple[nn.Module, tuple[torch.Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    make: Callable[[], Built]
+    precision: str = "fp16"
+    on_device: bool = False  # otherwise it is timed from host input to host output
+    flops: float = 0
+    moved_bytes: float = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} {self.precision}"
+
+    def build(self) -> Built:
+        torch.manual_seed(0)
+        with torch.no_grad():
+            module, inputs = self.make()
+        return module.eval().requires_grad_(False), inputs
+
+
+class Function(nn.Module):
+    def __init__(
+        self, function: Callable[..., torch.Tensor], inner: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.function, self.inner = function, inner
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.function(*inputs) if self.inner is None else self.function(self.inner, *inputs)
+
+
+def function_of(
+    function: Callable[..., torch.Tensor], *shapes: tuple[int, ...], half: bool = False
+) -> Callable[[], Built]:
+    dtype = torch.float16 if half else torch.float32
+    return lambda: (
+        Function(function),
+        tuple(torch.rand(shape).sub_(0.5).mul_(3).to(dtype) for shape in shapes),
+    )
+
+
+def classifier(name: str, batch: int = 1) -> Built:
+    import torchvision
+
+    model = getattr(torchvision.models, name)()
+    # Untrained batch norms let activations vanish or explode, so give them real statistics.
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.momentum = None
+        norm.weight.uniform_(0.25, 0.75)
+        norm.bias.uniform_(0.25, 0.75)
+    model.train()(torch.randn(4, 3, 224, 224))
+    return model, (torch.randn(batch, 3, 224, 224),)
+
+
+def vit(batch: int = 1) -> Built:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    model = ViTForImageClassification(ViTConfig(num_labels=1000))
+    return Function(lambda inner, image: inner(image).logits, model), (
+        torch.randn(batch, 3, 224, 224),
+    )
+
+
+def minilm() -> Built:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+    )
+
+    def encode(inner: nn.Module, tokens: torch.Tensor, mask: torch.Tensor) -> Any:
+        return inner(tokens, mask).last_hidden_state
+
+    inputs = torch.randint(config.vocab_size, (1, 128)), (torch.arange(128) < 120).long()[None]
+    return Function(encode, BertModel(config, add_pooling_layer=False)), inputs
+
+
+def mnist() -> Built:
+    convolutions = (
+        nn.Conv2d(1, 16, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 3, padding=1),
+        nn.ReLU(),
+    )
+    head = nn.MaxPool2d(2), nn.Flatten(), nn.Linear(6272, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    return nn.Sequential(*convolutions, *head), (torch.randn(64, 1, 28, 28),)
+
+
+def chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    for _ in range(50):
+        x = (x + y) * 0.9
+    return x
+
+
+def wide_convolution() -> Built:
+    def channels_last(inner: nn.Module, image: torch.Tensor) -> Any:
+        return inner(image.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    convolution = nn.Conv2d(1281, 1281, 3, 2, bias=False).half()
+    return Function(channels_last, convolution), (torch.randn(2, 35, 35, 1281).half(),)
+
+
+MODELS = {
+    "ResNet-18": partial(classifier, "resnet18"),
+    "ResNet-50": partial(classifier, "resnet50"),
+    "MobileNetV2": partial(classifier, "mobilenet_v2"),
+    "MiniLM-L6": minilm,
+    "ViT-B/16": vit,
+}
+_SQUARE, _LARGE, _HEADS = (4096, 4096), (8192, 16384), (1, 20, 4096, 64)
+_attention = partial(nn.functional.scaled_dot_product_attention, scale=0.125)
+
+WORKLOADS = [
+    *[
+        Workload(name, make, precision)
+        for precision in ("fp16", "fp32")
+        for name, make in MODELS.items()
+    ],
+    Workload("MNIST CNN, batch 64", mnist),
+    Workload("100 chained add/mul", function_of(chain, (32, 32), (32, 32))),
+    Workload("One operator", function_of(torch.add, (32, 32), (32, 32)), "fp32"),
+    Workload("ResNet-50, batch 32", partial(classifier, "resnet50", 32)),
+    Workload("ViT-B/16, batch 32", partial(vit, 32)),
+    Workload(
+        "Matmul 4096", function_of(torch.mm, _SQUARE, _SQUARE, half=True), "fp16", True, 2 * 4096**3
+    ),
+    Workload("Matmul 4096", function_of(torch.mm, _SQUARE, _SQUARE), "fp32", True, 2 * 4096**3),
+    Workload(
+        "Attention 20x4096x64",
+        function_of(_attention, *[_HEADS] * 3, half=True),
+        "fp16",
+        True,
+        80 * 4096**2 * 64,
+    ),
+    Workload("Convolution 1281", wide_convolution, "fp16", True, 2 * 578 * 9 * 1281**2),
+    Workload("Add", function_of(torch.add, _LARGE, _LARGE), "fp32", True, moved_bytes=12 << 27),
+    Workload(
+        "Transpose",
+        function_of(lambda x: x.t().contiguous(), _LARGE),
+        "fp32",
+        True,
+        moved_bytes=8 << 27,
+    ),
+]

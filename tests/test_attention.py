@@ -1,0 +1,77 @@
+from functools import partial
+
+import pytest
+import torch
+from harness import check, rand
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+
+def operands(queries=37, keys=45, width=16, value_width=None, heads=2, key_heads=None):
+    key_heads = key_heads or heads
+    return (
+        rand(2, heads, queries, width),
+        rand(2, key_heads, keys, width),
+        rand(2, key_heads, keys, value_width or width),
+    )
+
+
+@pytest.fixture(params=[False, True], ids=["fp32", "fp16"])
+def half(request):
+    return request.param
+
+
+def test_plain(half, kernel_for):
+    kernels = check(attention, *operands(), half=half)
+    assert any(kernel.startswith(kernel_for("attention", half)) for kernel in kernels)
+
+
+def test_causal_with_grouped_heads(half):
+    check(
+        partial(attention, is_causal=True, enable_gqa=True, scale=0.4),
+        *operands(70, 70, heads=4, key_heads=2),
+        half=half,
+    )
+
+
+def test_widths_that_nothing_divides(half):
+    check(attention, *operands(width=5, value_width=7), half=half)
+
+
+def test_wide_heads():
+    check(attention, *operands(5, 9, width=72, value_width=132))
+    check(attention, *operands(5, 9, width=260))
+
+
+def test_boolean_mask_with_an_empty_row(half):
+    mask = rand(2, 1, 37, 45, dtype=torch.bool)
+    mask[0, 0, 3] = False
+    check(attention, *operands(), mask, half=half)
+
+
+def test_mask_of_the_lowest_float(half):
+    mask = rand(37, 44).masked_fill(rand(37, 44, dtype=torch.bool), torch.finfo(torch.float32).min)
+    mask[5] = torch.finfo(torch.float32).min
+    check(attention, *operands(keys=44), mask, half=half)
+
+
+def test_scores_that_keep_rising(half):
+    query, key, value = operands(keys=200)
+    check(
+        attention,
+        query,
+        key,
+        value,
+        torch.arange(200.0).expand(37, 200) - 500,
+        half=half,
+        tolerance=4e-3 if half else 1e-4,
+    )
+
+
+def test_on_the_weakest_device(baseline):
+    check(partial(attention, is_causal=True), *operands())
+    check(attention, *operands(), rand(37, 45))
+
+
+@pytest.mark.parametrize("batch", [(), (3,), (2, 1, 2)])
+def test_other_ranks(batch):
+    check(attention, rand(*batch, 6, 16), rand(*batch, 9, 16), rand(9, 16), rand(6, 9))

@@ -1,0 +1,68 @@
+// What both attention kernels share. Strides are for the batch, the head and the position.
+// The source is a mask to add, [batch, head, query] by key. The sink is the same by value column.
+
+layout(push_constant) uniform Parameters {
+    uint batches, heads, heads_per_key_head, queries, keys;
+    float scale;
+    uint query_offset, query_strides[3];
+    uint key_offset, key_strides[3];
+    uint value_offset, value_strides[3];
+    uint chain[14];
+} p;
+
+INPUT(0, query)
+INPUT(1, key)
+INPUT(2, value)
+
+#include "chain/chain.glsl"
+
+layout(constant_id = 0) const uint KEY_WIDTH = 64;  // as stored: padded to whole chunks
+layout(constant_id = 1) const uint VALUE_WIDTH = 64;
+layout(constant_id = 2) const uint RESULT_WIDTH = 64;
+layout(constant_id = 3) const uint TILE_QUERIES = 64;
+layout(constant_id = 4) const uint TILE_KEYS = 32;
+layout(constant_id = 5) const bool CAUSAL = false;
+layout(constant_id = 6) const bool MASKED = false;
+// What a query that may see no key gives: zeros, or like a plain softmax NaN.
+layout(constant_id = 7) const bool EMPTY_IS_ZERO = true;
+
+// Scores are kept in units of log 2, and finite ones above LOWEST.
+const float LOWEST = -1e37;
+
+uint first_query, end_key, first_row, query_start, key_start, value_start;
+
+// Returns false in a spare workgroup.
+bool locate_tile() {
+    uint tiles = ceil_div(p.queries, TILE_QUERIES), matrix = group_index() / tiles;
+    uint batch = matrix / p.heads, head = matrix % p.heads, key_head = head / p.heads_per_key_head;
+    // The last queries go first, since under a causal mask they have the most work.
+    first_query = (tiles - 1 - group_index() % tiles) * TILE_QUERIES;
+    end_key = CAUSAL ? min(first_query + TILE_QUERIES, p.keys) : p.keys;
+    first_row = matrix * p.queries;
+    query_start = p.query_offset + batch * p.query_strides[0] + head * p.query_strides[1];
+    key_start = p.key_offset + batch * p.key_strides[0] + key_head * p.key_strides[1];
+    value_start = p.value_offset + batch * p.value_strides[0] + key_head * p.value_strides[1];
+    return batch < p.batches;
+}
+
+// What to add to the scores of a query and four keys.
+vec4 score_bias(uint query, uint key) {
+    vec4 bias = vec4(0);
+    if (MASKED) {
+        bias = fetch4(first_row + min(query, p.queries - 1), min(key, (p.keys - 1) & ~3u), p.keys, 0);
+        // Masks often hold the lowest float, which must stay finite and keep its order.
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            bias[i] = bias[i] < 0.5 * LOWEST ? bias[i] * 0.006 + 0.75 * LOWEST : bias[i] * LOG2_E;
+        }
+    }
+    uint end = CAUSAL ? min(query + 1, p.keys) : p.keys;
+    return mix(vec4(-INFINITY), bias, lessThan(key + uvec4(0, 1, 2, 3), uvec4(end)));
+}
+
+float inverse_total(float total) {
+    return floatBitsToUint(total) != 0 ? 1 / total : EMPTY_IS_ZERO ? 0 : NOT_A_NUMBER;
+}
+
+void emit_quad(uint query, uint column, vec4 values) {
+    if (query < p.queries && column < RESULT_WIDTH) emit4(first_row + query, column, RESULT_WIDTH, values);
+}

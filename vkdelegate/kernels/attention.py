@@ -1,0 +1,131 @@
+"""Launches flash attention, which never stores the matrix of scores."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.chain import sink_into
+from vkdelegate.ir.expr import Expr
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.push_constants import pushed
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
+from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_aligned_rows
+
+_WIDEST_HEAD = 256
+_OWN_BINDINGS = 4
+
+
+class Tile(NamedTuple):
+    """In fragments: the rows of each subgroup, and the keys of each step."""
+
+    subgroups: int
+    rows: int
+    keys: int
+
+
+_PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
+
+
+def flash_attention(
+    builder: Builder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Expr | None,
+    *,
+    scale: float,
+    causal: bool,
+    empty_is_zero: bool,
+) -> Tensor | None:
+    """Attention over [batch, head, position, width], or None if it is beyond this kernel."""
+    features = builder.features
+    (batches, heads, queries, _), (*_, keys, width) = query.shape, value.shape
+    # Heads lie side by side, as the projection that follows wants them.
+    result = builder.empty((batches, heads, queries, width), DType.FLOAT32, (0, 2, 1, 3))
+    bindable = bias is None or features.max_buffers > _OWN_BINDINGS + 1
+    if (
+        max(query.shape[3], width) > _WIDEST_HEAD
+        or not bindable
+        or not builder.fits(query, key, value, result)
+    ):
+        return None
+    mask = (
+        None
+        if bias is None
+        else builder.source(bias, (batches, heads, queries, keys), 3, _OWN_BINDINGS)
+    )
+    if mask and builder.oversized_view(mask):
+        return None
+
+    constants = None
+    if multiplies_in_half(builder, query, key, value):
+        options = (
+            _cooperative_constants(tile, features, query.shape[3], width)
+            for tile in _tiles(batches * heads * queries, features)
+        )
+        constants = next(filter(None, options), None)
+    half = constants is not None
+    query, key, value = (
+        with_aligned_rows(builder, each, 8 if half else 4, half) for each in (query, key, value)
+    )
+    constants = (constants or _PORTABLE) | {
+        "KEY_WIDTH": key.shape[3],
+        "VALUE_WIDTH": value.shape[3],
+        "RESULT_WIDTH": width,
+        "CAUSAL": causal,
+        "MASKED": mask is not None,
+        "EMPTY_IS_ZERO": empty_is_zero,
+    }
+    inputs = {"query": query, "key": key, "value": value}
+    push = pushed(
+        batches=batches,
+        heads=heads,
+        heads_per_key_head=heads // key.shape[1],
+        queries=queries,
+        keys=keys,
+        scale=scale,
+    )
+    step = Step(
+        "attention_cooperative" if half else "attention_portable",
+        batches * heads * ceil_div(queries, constants["TILE_QUERIES"]),
+        constants,
+        push + [row_strides(name, tensor) for name, tensor in inputs.items()],
+        inputs,
+        source=mask,
+        sink=sink_into(result, 3),
+        variant=f"{constants['TILE_QUERIES']}x{constants['TILE_KEYS']}",
+        flops=2 * batches * heads * queries * keys * (key.shape[3] + width) // (2 if causal else 1),
+    )
+    builder.add(step)
+    return result
+
+
+def _tiles(rows: int, features: Features) -> tuple[Tile, ...]:
+    """In order of preference. Large tiles reuse keys more, but few rows would not fill the device."""
+    small = (Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
+    return (Tile(4, 2, 4), *small) if rows >= 256 * features.cores else small
+
+
+def _cooperative_constants(
+    tile: Tile, features: Features, key_width: int, value_width: int
+) -> dict[str, int] | None:
+    assert features.fragment is not None
+    m, n, k = features.fragment
+    size, rows, keys = tile.subgroups * features.subgroup_size, tile.rows * m, tile.keys * max(n, k)
+    key_pitch, value_pitch = round_up(key_width, k) // 8 + 1, round_up(value_width, n) // 8 + 1
+    scratch = max(rows * (keys // 8 + 1), m * (keys // 4 + 1))
+    chunks = max(
+        keys * (key_pitch + value_pitch) + tile.subgroups * scratch,
+        tile.subgroups * rows * key_pitch,
+    )
+    too_many_registers = tile.rows > 1 and key_width + value_width > 128
+    if (
+        16 * chunks > features.max_shared_bytes
+        or size > features.max_invocations
+        or too_many_registers
+    ):
+        return None
+    return {"GROUP_SIZE": size, "TILE_QUERIES": tile.subgroups * rows, "TILE_KEYS": keys}

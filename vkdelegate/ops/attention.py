@@ -1,0 +1,110 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, Position, broadcast_shapes, where
+from vkdelegate.ir.tensor import Tensor
+from vkdelegate.kernels.attention import flash_attention
+from vkdelegate.kernels.rows import Normalization, normalize
+from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.matmul import product
+from vkdelegate.ops.table import operator
+
+
+@operator("scaled_dot_product_attention", whole=True)
+def attention(
+    builder: Builder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+    empty_is_zero: bool = True,
+) -> Tensor:
+    require(dropout == 0, "dropout is random")
+    require(
+        all(each.is_float and each.rank >= 2 for each in (query, key, value)),
+        "it takes matrices of floats",
+    )
+    require(
+        query.shape[-1] == key.shape[-1] and key.shape[-2] == value.shape[-2],
+        "its operands' sizes disagree",
+    )
+    scale = 1 / math.sqrt(query.shape[-1] or 1) if scale is None else float(scale)
+    rank = max(query.rank, key.rank, value.rank)
+    operands = [
+        each.expand((1,) * (max(rank, 4) - each.rank) + each.shape) for each in (query, key, value)
+    ]
+    head_counts = [each.shape[-3] for each in operands]
+    heads = head_counts[0] if grouped else broadcast_shapes((count,) for count in head_counts)[0]
+    key_heads = math.lcm(*head_counts[1:])
+    require(
+        not heads or (key_heads and heads % key_heads == 0),
+        "the key heads do not divide the query heads",
+    )
+
+    batch = broadcast_shapes(each.shape[:-3] for each in operands)
+    shape = (*batch, heads, query.shape[-2], value.shape[-1])
+    if not math.prod(shape) or not key.shape[-2]:
+        return builder.compute(0, query.dtype, shape[-rank:])
+    q, k, v = (
+        _with_heads(builder, each, batch, count)
+        for each, count in zip(operands, (heads, key_heads, key_heads))
+    )
+    bias = (
+        None
+        if mask is None
+        else _bias(builder, mask, batch, (heads, query.shape[-2], key.shape[-2]))
+    )
+    result = None
+    if q.numel:
+        result = flash_attention(
+            builder, q, k, v, bias, scale=scale, causal=causal, empty_is_zero=empty_is_zero
+        )
+    if result is None:
+        result = _by_products(builder, q, k, v, bias, scale, causal, empty_is_zero)
+    return as_tensor(builder, builder.reshape(result, shape[-rank:]), query.dtype)
+
+
+def _with_heads(builder: Builder, x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:
+    """As [batch, head, position, width], with each head repeated as often as that takes."""
+    *_, own, length, width = x.shape
+    repeated = x.unsqueeze(-3).expand((*batch, own, heads // own, length, width))
+    return builder.reshape(repeated, (math.prod(batch), heads, length, width))
+
+
+def _bias(
+    builder: Builder, mask: Tensor, batch: tuple[int, ...], scores: tuple[int, int, int]
+) -> Expr:
+    mask = mask.expand((*batch, *scores))
+    if len(batch) > 1:
+        mask = builder.reshape(mask, (math.prod(batch), *scores))
+    return where(mask, 0.0, -math.inf) if mask.dtype is DType.BOOL else mask
+
+
+def _by_products(
+    builder: Builder,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Expr | None,
+    scale: float,
+    causal: bool,
+    empty_is_zero: bool,
+) -> Tensor:
+    batches, heads, queries, _ = query.shape
+    key, value = (_with_heads(builder, each, (batches,), heads) for each in (key, value))
+    scores = product(builder, query, key.transpose()) * scale
+    if bias is not None:
+        scores = scores + bias
+    if causal:
+        scores = where(Position(key.shape[2]) <= Position(queries, 0, 2), scores, -math.inf)
+    kind = Normalization.SAFE_SOFTMAX if empty_is_zero else Normalization.SOFTMAX
+    return product(builder, normalize(builder, scores, [3], kind), value)
