@@ -13,7 +13,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def path_for(cache_id: str, identity: bytes) -> Path:
-    return _folder() / "pipelines" / cache_id / hashlib.sha256(identity).hexdigest()[:32]
+    return folder() / "pipelines" / cache_id / hashlib.sha256(identity).hexdigest()[:32]
 
 
 def read(path: Path) -> bytes:
@@ -42,7 +42,7 @@ def _digest(path: Path, data: bytes) -> bytes:
     return hashlib.sha256(f"{path.parent.name}/{path.name}".encode() + data).digest()
 
 
-def _folder() -> Path:
+def folder() -> Path:
     if chosen := os.environ.get("VKDELEGATE_CACHE"):
         return Path(chosen)
     if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
