@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, call, cast, where
+from vkdelegate.ir.expr import Expr, call, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.ops.arguments import require
+from vkdelegate.ops.logic import clamp
 from vkdelegate.ops.promotion import Scalar
 from vkdelegate.ops.table import operator
 
@@ -61,10 +62,9 @@ def relu(builder: Builder, x: Tensor) -> Tensor:
 
 @operator("hardtanh")
 def hardtanh(builder: Builder, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
-    if x.is_float and all(not isinstance(at, Tensor) and at == at for at in (low, high)):
-        return builder.compute(call("hardtanh", x, low, high), x.dtype)
-    raised = call("maximum", x, cast(low, x.dtype))
-    return builder.compute(call("minimum", raised, cast(high, x.dtype)), x.dtype)
+    if not x.is_float:  # unlike in clamp, float bounds do not make floats of integers
+        low, high = (builder.compute(bound, x.dtype) for bound in (low, high))
+    return clamp(builder, x, low, high)
 
 
 @operator("glu")

@@ -32,6 +32,12 @@ Long float_isnan(float x) { return long_of(is_nan(x)); }
 Long float_isinf(float x) { return long_of(is_infinite(x)); }
 Long float_signbit(float x) { return long_of(has_sign(x)); }
 
+// An int32 that sorts as PyTorch sorts floats: the zeros are equal, and NaN comes last.
+Long float_sort_key(float x) {
+    int size = floatBitsToInt(x) & 0x7FFFFFFF;
+    return long_of(is_nan(x) ? 0x7FFFFFFF : has_sign(x) ? -size : size);
+}
+
 float float_floor(float x) { return floor(x); }
 float float_ceil(float x) { return ceil(x); }
 float float_trunc(float x) { return trunc(x); }
