@@ -118,7 +118,8 @@ def test_constants_shared_across_delegates_reach_each_of_them():
     def function(self, x):
         mask = torch.arange(4) * 0.5
         hidden = torch.cat([x @ self.weight.T + mask, self.row]).relu()
-        return torch.cat([hidden @ self.weight.T + mask, self.row]), mask.relu() + x.relu()
+        shift = (self.row @ self.weight).relu()
+        return torch.cat([hidden @ self.weight.T + mask, self.row]), mask.relu() + x.relu() + shift
 
     model = Wrap(function, weight=nn.Parameter(torch.randn(4, 4)), row=torch.randn(1, 4))
     exported = export(model, X, block="relu")
@@ -139,11 +140,11 @@ def test_sizes_used_on_both_sides_of_a_split():
 
 def test_state_read_and_written_in_different_delegates_stays_outside():
     def function(self, x):
-        hidden = (self.total + x).relu()
+        hidden = (self.total + x * self.gain).relu()
         self.total.copy_(hidden * 2)
         return hidden - 1
 
-    model = Wrap(function, total=torch.ones(2, 4))
+    model = Wrap(function, total=torch.ones(2, 4), gain=nn.Parameter(torch.ones(4)))
     exported = export(model, X, block="relu")
     assert not exported.held(Role.STATE)
     assert_matches(exported, model, (X,), (X,), (-X,))

@@ -67,7 +67,8 @@ def export(
         raise ExportError(
             "An ExportedProgram is already traced. Leave out inputs, kwargs and dynamic_shapes."
         )
-    program = _lower(methods, partitioner)
+    with torch.no_grad():  # autograd would forbid writing a buffer that came from a parameter
+        program = _lower(methods, partitioner)
     if partitioner.report.refused and allow is None and not block:
         warnings.warn(
             "Part of the model stays on the CPU, so running it needs ExecuTorch's runtime.\n"

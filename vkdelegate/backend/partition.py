@@ -50,7 +50,7 @@ class Partition:
             if spec.kind is not OutputKind.BUFFER_MUTATION
         ]
         fixed = {node: spec for node, spec in self.held.items() if node not in self.state}
-        self.plan = make_plan(program.graph, fixed, {})
+        self.plan = make_plan(program.graph, fixed)
         for node, reason in self.plan.refused.items():
             raise ExportError(
                 f"{calls.name_of(node)} at {calls.source_of(node) or node.name} cannot run on the "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from torch.export.graph_signature import InputSpec
@@ -38,12 +38,15 @@ class Plan:
 
 
 def make_plan(
-    graph: Graph, constants: Mapping[Node, InputSpec], excluded: Mapping[Node, str]
+    graph: Graph,
+    constants: Mapping[Node, InputSpec],
+    excluded: Collection[Node] = (),
+    unfolded: Collection[Node] = (),
 ) -> Plan:
-    """Plans every call but the `excluded` ones, which run on the CPU."""
+    """Plans every call but the `excluded` ones, which run on the CPU. `unfolded` ones must run."""
     nodes = [n for n in graph.nodes if n.op == "call_function" and not calls.is_getitem(n)]
     plan = Plan(
-        origins=trace_origins(graph, constants, excluded),
+        origins=trace_origins(graph, constants, {*excluded, *unfolded}),
         unchecked=_only_asserted(nodes),
         items={n for n in nodes if calls.name_of(n) == calls.ITEM and n not in excluded},
     )

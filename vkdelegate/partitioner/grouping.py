@@ -17,7 +17,7 @@ from torch.fx import Node
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import fits_gpu
 from vkdelegate.backend.plan import is_assertion, make_plan
-from vkdelegate.partitioner.preparation import TOKEN_BUFFER
+from vkdelegate.partitioner.preparation import TOKEN_BUFFER, is_whole
 from vkdelegate.partitioner.selection import NOT_ALLOWED
 
 _FOR_CPU = "an operator on the CPU needs its result"
@@ -39,14 +39,15 @@ class Grouping:
         self._calls = [node for node in program.graph.nodes if node.op == "call_function"]
         self._allows = allows
         self._constants = {n: s for n, s in self.held.items() if s.target not in self.updates}
+        self._unfolded: set[Node] = set()
         while not self._settle():
             pass
         self._place_state()
 
     def _settle(self) -> bool:
-        """Groups everything once. False if that showed that something must move to the CPU."""
-        before = len(self.on_cpu), len(self._constants)
-        self.plan = make_plan(self._graph, self._constants, self.on_cpu)
+        """Groups everything once. False if that showed that something must move."""
+        before = len(self.on_cpu), len(self._constants), len(self._unfolded)
+        self.plan = make_plan(self._graph, self._constants, self.on_cpu, self._unfolded)
         self.on_cpu.update(self.plan.refused)
         for node in self.plan.run:
             if node not in self.plan.origins and _makes_tensors(node) and not self._allows(node):
@@ -55,7 +56,7 @@ class Grouping:
             self._group_calls()
             self._group_constants()
             self._check_edges()
-        return before == (len(self.on_cpu), len(self._constants))
+        return before == (len(self.on_cpu), len(self._constants), len(self._unfolded))
 
     def _group_calls(self) -> None:
         self.groups = {}
@@ -89,8 +90,12 @@ class Grouping:
             self.groups.update(dict.fromkeys(component, min(homes, default=first)))
             # The CPU's work was scheduled as if every constant were there from the start.
             for node in sorted(component, reverse=True):
-                if any(user in self.on_cpu for user in calls.consumers(node)):
-                    self.on_cpu.setdefault(calls.producer(node), _FOR_CPU)
+                if calls.is_getitem(node) or self.on_cpu.keys().isdisjoint(calls.consumers(node)):
+                    continue
+                if is_whole(calls.name_of(node)):  # the CPU may have no kernel for it
+                    self._unfolded.add(node)
+                else:
+                    self.on_cpu[node] = _FOR_CPU
         for node in list(self._constants):
             homes = [self.groups[user] for user in node.users if user in self.groups]
             shared = len({self.groups.get(user) for user in node.users}) > 1

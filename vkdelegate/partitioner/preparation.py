@@ -36,7 +36,7 @@ def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> Exp
     This cannot wait for ExecuTorch, which asks what to keep before the operators inside composite
     ones have come to light.
     """
-    kept = {name for name, operator in OPERATORS.items() if operator.whole}
+    kept = set(filter(is_whole, OPERATORS))
     while True:
         table = _default_decomposition_table()
         for target in [target for target in table if calls.operator_name(target) in kept]:
@@ -55,14 +55,17 @@ def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> Exp
         kept -= refused
 
 
+def is_whole(name: str) -> bool:
+    return name in OPERATORS and OPERATORS[name].whole
+
+
 def whole_operators(program: ExportedProgram) -> list[Any]:
     """The operators that `decompose` has kept."""
     targets = {node.target for node in program.graph.nodes}
     return [
         target
         for target in targets
-        if isinstance(target, torch._ops.OpOverload)
-        and getattr(OPERATORS.get(calls.operator_name(target)), "whole", False)
+        if isinstance(target, torch._ops.OpOverload) and is_whole(calls.operator_name(target))
     ]
 
 
