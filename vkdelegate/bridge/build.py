@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.runtime.vk import disk_cache
 
 _SOURCE = Path(__file__).with_name("backend.cpp")
 
@@ -40,7 +41,7 @@ def bridge_library() -> Path:
     status = runtime.stat()
     identity = f"{runtime} {status.st_size} {status.st_mtime_ns}".encode() + _SOURCE.read_bytes()
     name = f"bridge-{hashlib.sha256(identity).hexdigest()[:16]}.so"
-    library = _cache_directory() / name
+    library = disk_cache.folder().absolute() / name
     if not library.exists():
         library = _writable(library.parent) / name
         # Built under another name, so that a second process never loads half a library.
@@ -48,10 +49,6 @@ def bridge_library() -> Path:
             _compile(package / "include", runtime, Path(scratch, name))
             os.replace(Path(scratch, name), library)
     return library
-
-
-def _cache_directory() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vkdelegate"
 
 
 def _writable(directory: Path) -> Path:

@@ -50,11 +50,9 @@ class NativeProgram:
         except Error:
             raise
         except Exception as error:
-            # After a failure, ExecuTorch refuses to run a method again.
-            self._programs.pop(_program_key(plan))
             raise InputError(
                 f"ExecuTorch's runtime failed on these inputs: {error}. "
-                "Its own message, on standard error, names the operator."
+                "Its own message, on standard error, has the cause."
             ) from error
 
     def reset_state(self) -> None:

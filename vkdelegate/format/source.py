@@ -18,7 +18,7 @@ class Source:
     def __init__(self, given: PathOrBytes) -> None:
         self.path: str | None = None
         if isinstance(given, (bytes, bytearray, memoryview)):
-            self.name = "the buffer"
+            self.name = "<bytes>"
             self.data = memoryview(bytes(given))  # a copy only of what the caller could change
         elif isinstance(given, (str, os.PathLike)):
             self.name = os.fsdecode(given)

@@ -10,17 +10,13 @@ import json
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 from vkdelegate.errors import FormatError, InputError
 
 _MAX_DEPTH = 64
 _MAPPINGS = {"builtins.dict", "collections.OrderedDict", "collections.defaultdict"}
 _LISTS = {"builtins.list", "collections.deque"}
-_SELECTIONS = {
-    f"torch.return_types.{name}"
-    for name in ("cummax", "cummin", "kthvalue", "max", "median", "min", "mode", "sort", "topk")
-}
 
 
 class Record(dict[Any, Any]):
@@ -39,18 +35,10 @@ class Record(dict[Any, Any]):
         raise KeyError(key)
 
 
-class Selection(NamedTuple):
-    """Stands in for the result of `torch.max`, `torch.topk` and their kin."""
-
-    values: Any
-    indices: Any
-
-
 class Kind(Enum):
     LEAF = auto()
     TUPLE = auto()
     LIST = auto()
-    SELECTION = auto()
     DICT = auto()
     RECORD = auto()
 
@@ -80,8 +68,6 @@ class Tree:
             return tuple(items)
         if kind is Kind.LIST:
             return items
-        if kind is Kind.SELECTION:
-            return Selection(*items)
         if kind is Kind.DICT:
             return dict(zip(self.keys, items))
         return Record(zip(self.keys + self.none_keys, items + [None] * len(self.none_keys)))
@@ -151,8 +137,6 @@ def _node(spec: dict[str, Any], depth: int) -> Tree:
         return Tree(Kind.DICT, children, keys)
     if name in _LISTS:
         return Tree(Kind.LIST, children)
-    if name in _SELECTIONS and len(children) == 2:
-        return Tree(Kind.SELECTION, children)
     match context:
         case [list(names), list(none_names)] if _are_names(names, len(children)):  # a dataclass
             return Tree(Kind.RECORD, children, tuple(names), tuple(map(str, none_names)))

@@ -7,29 +7,20 @@ never imported: whoever passes a torch tensor has imported it already.
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from vkdelegate.errors import InputError
 from vkdelegate.format.pte import storage_type
-
-if TYPE_CHECKING:
-    from vkdelegate.runtime.device_tensor import DeviceTensor
+from vkdelegate.runtime.device_tensor import DeviceTensor
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
 
 def is_torch(value: object) -> bool:
-    return _is_instance(value, "torch", "Tensor")
-
-
-def is_on_device(value: object) -> TypeGuard[DeviceTensor]:
-    return _is_instance(value, "vkdelegate.runtime.device_tensor", "DeviceTensor")
-
-
-def _is_instance(value: object, module: str, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def to_array(value: Any, dtype: str, what: str) -> Array:
@@ -104,7 +95,7 @@ def to_torch(array: Array, dtype: str) -> Any:
 
 def on_host(value: Any) -> Any:
     """A device tensor's elements in their own type, with bfloat16 as its bits; else `value`."""
-    if not is_on_device(value):
+    if not isinstance(value, DeviceTensor):
         return value
     dtype, array = str(value._dtype), value.numpy()
     return array if array.dtype == storage_type(dtype) else to_array(array, dtype, "A tensor")

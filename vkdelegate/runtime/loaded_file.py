@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -29,11 +28,11 @@ class LoadedFile:
         self.selector = selector
         self.device = open_device(selector)
         self._file: ModelFile | None = file
-        self._lock = threading.RLock()
         self._methods: dict[str, Method] = {}
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
         self._weights = Weights(self.device, file.named_data)
+        self._lock = self._weights.lock
         self._cleanup = ExitStack()
         self._cleanup.callback(self._weights.close)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -12,15 +13,17 @@ import numpy as np
 from vkdelegate.errors import Error, InputError
 from vkdelegate.format import pte
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.tree import Kind
 from vkdelegate.runtime import conversion
+from vkdelegate.runtime.device_tensor import DeviceTensor, upload
 from vkdelegate.runtime.interpreter import Interpreter
 from vkdelegate.runtime.signature import Signature, TensorInput
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.delegate import Delegate
-    from vkdelegate.runtime.device_tensor import DeviceTensor
     from vkdelegate.runtime.vk.device import Device
 
+_ARRAY = np.ndarray
 _DEVICE_TYPES = {str(dtype): dtype for dtype in DType if dtype.bits >= 8}
 
 
@@ -31,12 +34,12 @@ class Runner(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Shortcut:
-    """A method that is one delegate call, with its arguments and results in some order."""
+    """For a method that is one delegate call: the way for arrays that need no conversion."""
 
     delegate: Delegate
     dtypes: list[np.dtype[Any]]
-    argument_order: list[int]
-    result_order: list[int]
+    arguments: Callable[[Sequence[Any]], Sequence[Any]]
+    output: Callable[[list[Any]], Any]
 
 
 class Method:
@@ -60,22 +63,25 @@ class Method:
         self._runner = self._shortcut = None
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        given = self.signature.bind(args, kwargs)
         shortcut = self._shortcut
-        if shortcut is not None and not kwargs and len(args) == len(shortcut.dtypes):
-            for arg, dtype in zip(args, shortcut.dtypes):
-                if type(arg) is not np.ndarray or arg.dtype is not dtype:
+        if shortcut is not None:
+            for value, dtype in zip(given, shortcut.dtypes):
+                if type(value) is not _ARRAY or value.dtype is not dtype:
                     break
             else:
-                results = shortcut.delegate.run([args[i] for i in shortcut.argument_order])
-                leaves = map(results.__getitem__, shortcut.result_order)
-                return self.signature.output_tree.build(leaves)
-        return self.signature.output_tree.build(iter(self.run(self.signature.bind(args, kwargs))))
+                with self._lock:
+                    if self._runner is None:  # closed by another thread, just now
+                        raise closed_error()
+                    results = shortcut.delegate.run(shortcut.arguments(given))
+                return shortcut.output(results)
+        return self.signature.output_tree.build(iter(self.run(given)))
 
     def run(self, given: Sequence[Any]) -> list[Any]:
         """One result for each of the signature's outputs, from one value for each input."""
         signature = self.signature
         inputs = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
-        on_device = any(map(conversion.is_on_device, inputs))
+        on_device = DeviceTensor in map(type, inputs)
         as_torch = any(map(conversion.is_torch, given))
         with self._lock:
             if self._runner is None:
@@ -92,8 +98,8 @@ class Method:
         if dtype is None:
             return result
         if on_device and dtype in _DEVICE_TYPES:
-            is_there = conversion.is_on_device(result)
-            return result if is_there else _upload(self._device, result, dtype)
+            is_there = isinstance(result, DeviceTensor)
+            return result if is_there else upload(self._device, result, _DEVICE_TYPES[dtype])
         wrap = conversion.to_torch if as_torch else conversion.to_numpy
         return wrap(conversion.on_host(result), dtype)
 
@@ -103,38 +109,39 @@ def closed_error() -> Error:
 
 
 def to_device(device: Device, value: Any) -> DeviceTensor:
-    if conversion.is_on_device(value):
+    if isinstance(value, DeviceTensor):
         return value
     _, found = conversion.unwrap(value, "The value")
     dtype = "float32" if found == "float64" else found
     if dtype not in _DEVICE_TYPES:
         raise InputError(f"A device holds {', '.join(_DEVICE_TYPES)}, but not {found}. Convert it.")
-    return _upload(device, conversion.to_array(value, dtype, "The value"), dtype)
-
-
-def _upload(device: Device, array: conversion.Array, dtype: str) -> DeviceTensor:
-    from vkdelegate.runtime.device_tensor import upload
-
-    return upload(device, array, _DEVICE_TYPES[dtype])
+    return upload(device, conversion.to_array(value, dtype, "The value"), _DEVICE_TYPES[dtype])
 
 
 def _find_shortcut(plan: pte.Method, signature: Signature, runner: Runner) -> _Shortcut | None:
-    if not (signature.is_flat and isinstance(runner, Interpreter) and len(runner.steps) == 1):
+    if not (isinstance(runner, Interpreter) and len(runner.steps) == 1):
         return None
     (step,) = runner.steps
     dtypes = [spec.dtype for spec in signature.inputs if isinstance(spec, TensorInput)]
     is_direct = (
         len(dtypes) == len(plan.inputs)
-        and set(step.inputs) == set(plan.inputs)  # so the delegate checks every shape
+        and sorted(step.inputs) == sorted(plan.inputs)  # so the delegate checks every shape
         and sorted(step.outputs) == sorted(plan.outputs)
         and not signature.mutated
         and "bfloat16" not in dtypes + [output.dtype for output in signature.outputs]
     )
     if step.delegate is None or not is_direct:
         return None
+    argument_order = [plan.inputs.index(index) for index in step.inputs]
+    result_order = [step.outputs.index(index) for index in plan.outputs]
+    tree = signature.output_tree
+
+    def output(results: list[Any]) -> Any:
+        return tree.build(map(results.__getitem__, result_order))
+
     return _Shortcut(
         step.delegate,
         [pte.storage_type(dtype) for dtype in dtypes],
-        [plan.inputs.index(index) for index in step.inputs],
-        [step.outputs.index(index) for index in plan.outputs],
+        itemgetter(*argument_order) if len(argument_order) > 1 else tuple,
+        itemgetter(0) if tree.kind is Kind.LEAF else output,
     )

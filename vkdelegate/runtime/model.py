@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vkdelegate.format.source import PathOrBytes
+from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.loaded_file import LoadedFile
 from vkdelegate.runtime.method import Method, to_device
 from vkdelegate.runtime.model_file import ModelFile
-
-if TYPE_CHECKING:
-    from vkdelegate.runtime.device_tensor import DeviceTensor
 
 
 def load(

@@ -95,7 +95,7 @@ def _check_call(method: pte.Method, call: pte.DelegateCall, graph: Graph) -> Non
     for value, index in zip(declared, call.args):
         given = method.values[index]
         if value.role is Role.SCALAR:
-            fits &= isinstance(given, (int, float))
+            fits &= given is None or isinstance(given, (int, float))  # None: a dynamic integer
         else:
             fits &= isinstance(given, pte.Tensor) and given.dtype == str(value.dtype)
     if not fits:

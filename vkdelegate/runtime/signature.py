@@ -13,6 +13,7 @@ from vkdelegate.format import pte, tree
 from vkdelegate.format.graph import Extent, Graph
 from vkdelegate.format.tree import Kind, Tree
 from vkdelegate.runtime import conversion
+from vkdelegate.runtime.device_tensor import DeviceTensor
 
 _UNBOUNDED = 2**31 - 1
 
@@ -39,7 +40,7 @@ class TensorInput:
                 f"{what} is changed in place by the model, so it must be a writable NumPy array "
                 "or a torch tensor."
             )
-        if not conversion.is_on_device(value):
+        if not isinstance(value, DeviceTensor):
             value = conversion.to_array(value, self.dtype, what)
         elif str(value._dtype) != self.dtype:
             raise InputError(
@@ -118,8 +119,9 @@ class Signature:
         encoded = method.output_tree
         self.output_tree = tree.parse(encoded) if encoded else tree.flat(len(method.outputs))
         self.name = method.name
-        self.positional_count = len(positional.children)
-        self.is_flat = not keyword.children and positional == tree.flat(self.positional_count)
+        self._positional_count = len(positional.children)
+        is_flat = not keyword.children and positional == tree.flat(self._positional_count)
+        self._flat_count = self._positional_count if is_flat else None
 
         output_paths = self.output_tree.paths()
         mutation_count = len(method.outputs) - len(output_paths)
@@ -138,7 +140,7 @@ class Signature:
 
         self._parameters: list[_Parameter] = []
         start = 0
-        keys = [*range(self.positional_count), *keyword.keys]
+        keys = [*range(self._positional_count), *keyword.keys]
         for key, child in zip(keys, positional.children + keyword.children):
             inputs = self.inputs[start : start + len(child.paths())]
             start += len(inputs)
@@ -150,13 +152,15 @@ class Signature:
             f"{p.name}: {p.inputs[0].describe() if p.tree.kind is Kind.LEAF else '...'}"
             for p in self._parameters
         ]
-        if len(parts) > self.positional_count:
-            parts.insert(self.positional_count, "*")
+        if len(parts) > self._positional_count:
+            parts.insert(self._positional_count, "*")
         return f"{self.name}({', '.join(parts)})"
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
         """One value for each of `inputs`. Arguments that export fixed may be left out."""
-        if len(args) > self.positional_count:
+        if not kwargs and len(args) == self._flat_count:
+            return args
+        if len(args) > self._positional_count:
             raise self._bad_call(f"got {len(args)} positional inputs")
         leaves: list[Any] = []
         by_name = 0
@@ -216,8 +220,10 @@ def _inputs(
             else:
                 bounds = tuple((0, _UNBOUNDED) if value.dynamic else (n, n) for n in value.shape)
             inputs.append(TensorInput(name, value.dtype, value.shape, bounds, index in mutated))
+        elif value is None and index in used:  # how ExecuTorch writes a dynamic integer
+            inputs.append(ScalarInput(name, 1, fixed=False))
         elif value is None or isinstance(value, (int, float, str)):
-            fixed = index not in used or value is None or isinstance(value, str)
+            fixed = index not in used or isinstance(value, str)
             inputs.append(ScalarInput(name, value, fixed))
         else:
             raise _mismatch(method)
