@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
@@ -14,12 +15,18 @@ from vkdelegate.ops.layouts import at_least_vector, compute_like
 from vkdelegate.ops.table import operator
 
 
-def checked_index(builder: Builder, index: Tensor, size: int, from_end: bool = False) -> Expr:
+class Index(NamedTuple):
+    value: Expr  # 0 where it is not valid
+    is_valid: Expr
+
+
+def checked_index(builder: Builder, index: Tensor, size: int, from_end: bool = False) -> Index:
     """Indices into a dimension of `size`. With `from_end`, negative ones count from its end."""
     require(index.dtype in (DType.INT64, DType.INT32), "indices must be int64 or int32")
     value = where(index < 0, index + size, index) if from_end else index
     problem = f"an index is out of range for a dimension of size {size}"
-    return builder.checked(value, (value >= 0) & (value < size), problem)
+    is_valid = (value >= 0) & (value < size)
+    return Index(builder.checked(value, is_valid, problem), is_valid)
 
 
 def placed(x: Tensor, first: int, rank: int) -> Tensor:
@@ -66,7 +73,7 @@ def _select(
     where_from = [
         next(others)
         if (index := selection.indices.get(dim)) is None
-        else checked_index(builder, placed(index, end - index.rank, rank), size, from_end)
+        else checked_index(builder, placed(index, end - index.rank, rank), size, from_end).value
         for dim, size in enumerate(x.shape)
     ]
     value = builder.take(x, where_from)
@@ -95,6 +102,11 @@ def index_select(builder: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor
     return result if x.rank else builder.reshape(result, ())
 
 
+@operator("take", whole=True)
+def take(builder: Builder, x: Tensor, index: Tensor) -> Tensor:
+    return _select(builder, builder.reshape(x, [x.numel]), [index], from_end=True)
+
+
 @operator("gather")
 def gather(builder: Builder, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     if not index.numel:
@@ -103,7 +115,7 @@ def gather(builder: Builder, x: Tensor, dim: int, index: Tensor, sparse_grad: bo
     dim = wrap_dim(dim, x.rank)
     require_within(rows, x, dim)
     where_from = positions(rows.shape)
-    where_from[dim] = checked_index(builder, rows, x.shape[dim])
+    where_from[dim] = checked_index(builder, rows, x.shape[dim]).value
     result = builder.compute(builder.take(x, where_from), x.dtype, rows.shape)
     return builder.reshape(result, index.shape)
 

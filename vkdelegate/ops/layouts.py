@@ -26,3 +26,14 @@ def compute_like(
 def at_least_vector(x: Tensor) -> Tensor:
     """Operators that take a dimension treat rank 0 as one element."""
     return x if x.rank else x.unsqueeze(0)
+
+
+def regrouped(
+    builder: Builder, source: Tensor, shape: Sequence[int], order: Sequence[int]
+) -> Tensor:
+    """Merges neighbouring dimensions of `source` to make `shape`, copying it if it must."""
+    if (view := source.view(shape)) is not None:
+        return view
+    result = builder.empty(shape, source.dtype, order)
+    builder.write(builder.reshape(result, source.shape), source)
+    return result

@@ -148,7 +148,7 @@ def _averages(
     require(divisor != 0, "the divisor must not be zero")
     total = pooling.reduced(builder, Reduction.SUM)
     count = _window_sizes(pooling, count_padding) if divisor is None else divisor
-    mean = total / as_float(count) if total.is_float else call("truncate_divide", total, count)
+    mean = total / as_float(count) if total.is_float else call("trunc_divide", total, count)
     return pooling.deliver(builder, mean, pooling.image.dtype)
 
 

@@ -11,7 +11,8 @@ from vkdelegate.ir.expr import Expr, Position, cast, positions, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.ops import views
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.layouts import compute_like, order_like
+from vkdelegate.ops.layouts import compute_like, order_like, regrouped
+from vkdelegate.ops.promotion import result_type
 from vkdelegate.ops.table import operator
 
 # Within these, reading every part for each element costs less than a dispatch for each part.
@@ -22,8 +23,7 @@ _MOST_SELECTED_ELEMENTS = 1 << 20
 @operator("cat")
 def cat(builder: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
     require(tensors and all(each.rank for each in tensors), "it joins tensors of rank 1 or more")
-    dtype = tensors[0].dtype
-    require(all(each.dtype is dtype for each in tensors), "it joins tensors of one type")
+    dtype = result_type(*tensors)
     # PyTorch lets an empty vector join tensors of any shape.
     shaped = [each for each in tensors if each.shape != (0,)]
     if not shaped:
@@ -75,18 +75,7 @@ def repeat(builder: Builder, x: Tensor, counts: Sequence[int]) -> Tensor:
     for dim in reversed(range(x.rank)):
         tiled = tiled.unsqueeze(dim)
     pairs = [each for pair in zip(counts, x.shape, strict=True) for each in pair]
-    return _regrouped(builder, tiled.expand(pairs), shape, order_like(x))
-
-
-def _regrouped(
-    builder: Builder, source: Tensor, shape: Sequence[int], order: Sequence[int]
-) -> Tensor:
-    """Merges neighbouring dimensions of `source` to make `shape`, copying it if it must."""
-    if (view := source.view(shape)) is not None:
-        return view
-    result = builder.empty(shape, source.dtype, order)
-    builder.write(builder.reshape(result, source.shape), source)
-    return result
+    return regrouped(builder, tiled.expand(pairs), shape, order_like(x))
 
 
 @operator("flip")
@@ -136,7 +125,7 @@ def pixel_shuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     *batch, depth, height, width = x.shape
     channels = depth // factor**2
     cells = x.unflatten(-3, (channels, factor, factor)).move(-3, -1).move(-4, -3)
-    return _regrouped(
+    return regrouped(
         builder, cells, (*batch, channels, height * factor, width * factor), order_like(x)
     )
 
@@ -148,14 +137,14 @@ def pixel_unshuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     height, width = height // factor, width // factor
     cells = x.unflatten(-1, (width, factor)).unflatten(-3, (height, factor))
     cells = cells.move(-3, -4).move(-1, -3)
-    return _regrouped(builder, cells, (*batch, channels * factor**2, height, width), order_like(x))
+    return regrouped(builder, cells, (*batch, channels * factor**2, height, width), order_like(x))
 
 
 @operator("channel_shuffle", whole=True)
 def channel_shuffle(builder: Builder, x: Tensor, groups: int) -> Tensor:
     require(x.rank >= 2 and groups > 0, "it takes channels in at least one group")
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
-    return _regrouped(builder, grouped.transpose(1, 2), x.shape, order_like(x))
+    return regrouped(builder, grouped.transpose(1, 2), x.shape, order_like(x))
 
 
 @operator("as_strided", "as_strided_copy")
