@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -109,6 +110,13 @@ def test_outputs_that_are_inputs_constants_or_repeats(route):
     exported = lower(model, X, route=route)
     assert exported.graph
     assert_matches(exported, model, (X,))
+
+
+def test_named_tuples_come_back_as_plain_ones():
+    pair = namedtuple("Pair", "top rest")
+    model = Wrap(lambda self, x: pair(x.max(1), [x + 1]))
+    with export(model, X).load() as loaded:
+        torch.testing.assert_close(loaded(X), (tuple(X.max(1)), [X + 1]))
 
 
 def test_tied_weights_are_stored_once():

@@ -75,6 +75,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         )
         preparation.separate_outputs(program)
         preparation.add_token(program)
+        preparation.drop_tuple_names(program)
         return program
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:

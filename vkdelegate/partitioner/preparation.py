@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, namedtuple
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Node
+from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept
@@ -120,6 +121,24 @@ def add_token(program: ExportedProgram) -> None:
         0, OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(update.name), TOKEN_BUFFER)
     )
     program.graph_module.recompile()
+
+
+def drop_tuple_names(program: ExportedProgram) -> None:
+    """Makes plain tuples of named ones, such as the result of `topk`, that a file cannot name."""
+
+    def rebuild(spec: Any) -> Any:
+        if spec.is_leaf():
+            return spec
+        children = [rebuild(spec.child(index)) for index in range(spec.num_children)]
+        kind = spec.context if spec.type is namedtuple else spec.type
+        entry = pytree.SUPPORTED_SERIALIZED_TYPES.get(kind)
+        is_named = entry and entry.serialized_type_name != pytree.NO_SERIALIZED_TYPE_NAME_FOUND
+        if issubclass(kind, tuple) and not is_named:
+            return pytree.TreeSpec(tuple, None, children)
+        return pytree.TreeSpec(spec.type, spec.context, children)
+
+    signature: Any = program.module_call_graph[0].signature
+    signature.out_spec = rebuild(signature.out_spec)
 
 
 def _root(output: Any) -> Any:
