@@ -6,13 +6,16 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test lint format shaders check-install
+.PHONY: demo test conformance lint format shaders check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
 
 test: ## run the tests; PYTEST_ARGS passes options on
 	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+
+conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a pattern, --jobs or --resume
+	@OMP_NUM_THREADS=1 $(GPU) python scripts/conformance.py $(CONFORMANCE_ARGS)
 
 lint: ## check style and types
 	@$(TOOLS) ruff check

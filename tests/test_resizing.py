@@ -69,7 +69,7 @@ def test_random_linear(rng):
 def test_random_filters(rng, mode, antialias):
     options = draw_target(rng, 2) | {"align_corners": rng.random() < 0.5, "antialias": antialias}
     x = draw_image(rng, 2)
-    # With antialiasing and a width of 1, PyTorch's CPU kernel gives every row the first one's value.
+    # With antialiasing and a width of 1, PyTorch's CPU kernel repeats the first row.
     while antialias and F.interpolate(x, mode=mode, **options).shape[-1] == 1:
         options |= {"size": None, "scale_factor": None} | draw_target(rng, 2)
     check_strided(rng, lambda x: F.interpolate(x, mode=mode, **options), x)

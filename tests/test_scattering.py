@@ -181,3 +181,11 @@ def test_a_bad_position_leaves_a_cache_as_it_was():
         torch.testing.assert_close(model(positions, written), eager(positions, written))
         with pytest.raises(vkdelegate.Error, match="out of range"):
             model(torch.tensor([16, 17]), keys[2])
+
+
+def test_tensors_larger_than_a_binding(restrict):
+    def update(x, index, source):
+        return x.index_copy(0, index, source), x.index_add(0, index, source)
+
+    restrict(max_binding_bytes=8192)
+    check(update, rand(300, 12), indices(300, 200), rand(200, 12), tolerance=0)

@@ -1,7 +1,7 @@
 """Applies updates at indices that come from data, as if one after another.
 
-That is the order of PyTorch on a CPU: among equal indices the last one wins, and sums round the same
-way on every run. An update whose index is out of range changes nothing.
+That is the order of PyTorch on a CPU: among equal indices the last one wins, and sums round the
+same way on every run. An update whose index is out of range changes nothing.
 """
 
 from __future__ import annotations
