@@ -126,7 +126,8 @@ def expose(*libraries: str) -> None:
     """Puts just these on the library path. All of .vulkan/lib would shadow the system's own."""
     links = PREFIX / "exposed"
     links.mkdir(exist_ok=True)
-    for name in libraries:
+    # conda-forge builds against a newer C++ library, which must be the one that torch loads too.
+    for name in (*libraries, "libstdc++.so.6"):
         if not (links / name).is_symlink():
             (links / name).symlink_to(Path("../lib", name))
     prepend("LD_LIBRARY_PATH", links)
