@@ -1,9 +1,11 @@
 """Exports a small convolutional network, runs it on the GPU, and compares it with PyTorch."""
 
+import logging
 import statistics
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -39,6 +41,10 @@ def median_milliseconds(model: vkdelegate.Model, images: torch.Tensor) -> float:
 
 
 def main() -> None:
+    # Importing executorch and torchao prints notices that have nothing to do with this model.
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", FutureWarning)
+
     torch.manual_seed(0)
     network, images = mnist_network(), torch.randn(64, 1, 28, 28)
     with torch.no_grad():
