@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -47,3 +48,14 @@ def kernel_for():
         return f"{family}_{'cooperative' if cooperative else 'portable'}"
 
     return name
+
+
+@pytest.fixture
+def restrict(monkeypatch):
+    """Gives the device other features for one test."""
+
+    def apply(**changes):
+        device = open_device()
+        monkeypatch.setattr(device, "features", replace(device.features, **changes))
+
+    return apply

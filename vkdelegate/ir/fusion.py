@@ -40,11 +40,11 @@ class _Fuser:
     def run(self) -> list[Step]:
         for position in reversed(range(len(self._steps))):
             step = self._steps[position]
-            if any(
+            needed = any(
                 each.place is not Place.ACTIVATION or self._readers[each] for each in step.writes()
-            ):
-                if not self._merge(position, step):
-                    self._keep(position, step)
+            )
+            if needed and not self._merge(position, step):
+                self._keep(position, step)
         return [self._kept[position] for position in sorted(self._kept)]
 
     def _keep(self, position: int, step: Step) -> None:
@@ -70,7 +70,8 @@ class _Fuser:
             return len(readers) == 1 and self._absorb(step, storage, latest)
         if len(readers) > 1 and reads:
             return False
-        return all([self._inline(step.sink, storage, reader) for reader in readers])
+        inlined = [self._inline(step.sink, storage, reader) for reader in sorted(readers)]
+        return all(inlined)
 
     def _inline(self, producer: Chain, storage: Storage, position: int) -> bool:
         """Makes the step at `position` compute the producer's values instead of loading them."""

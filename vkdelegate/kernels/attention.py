@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     keys: int
 
 
+TILES = (Tile(4, 2, 4), Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
 _PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
 
 
@@ -104,9 +105,8 @@ def flash_attention(
 
 
 def _tiles(rows: int, features: Features) -> tuple[Tile, ...]:
-    """In order of preference. Large tiles reuse keys more, but few rows would not fill the device."""
-    small = (Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
-    return (Tile(4, 2, 4), *small) if rows >= 256 * features.cores else small
+    """Best first. The largest reuses keys most, but would not fill the device with few rows."""
+    return TILES if rows >= 256 * features.cores else TILES[1:]
 
 
 def _cooperative_constants(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from math import prod
 
 from vkdelegate.format.dtypes import DType
@@ -99,8 +100,28 @@ def convolve(builder: Builder, x: Tensor, weight: Tensor, size: Shape, window: W
         )
         constants = geometry.constants | {"CHANNELS": channels}
         sizes = image_sizes(image.shape[1:-2], target.shape[1:-1])
-        _gemm(builder, pixels, filters, rows, filters.shape[3], half, False, constants, sizes)
+        for operands in _filter_pieces(builder, pixels, filters, rows):
+            _gemm(builder, *operands, filters.shape[3], half, False, constants, sizes)
     return result
+
+
+def _filter_pieces(
+    builder: Builder, pixels: Tensor, filters: Tensor, rows: Tensor
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Cuts a convolution by group, then by filter, until the filters fit a binding."""
+    _, groups, outputs, _ = filters.shape
+    if builder.fits(filters) or groups * outputs == 1:
+        yield pixels, filters, rows
+    elif groups > 1:
+        for span in halves(groups):
+            yield from _filter_pieces(
+                builder, *(each.narrow(1, *span) for each in (pixels, filters, rows))
+            )
+    else:
+        for span in halves(outputs):
+            yield from _filter_pieces(
+                builder, pixels, filters.narrow(2, *span), rows.narrow(3, *span)
+            )
 
 
 def _gemm(

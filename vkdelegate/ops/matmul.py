@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 from vkdelegate.format.dtypes import DType
@@ -12,6 +13,7 @@ from vkdelegate.kernels import gemm
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.views import split_with_sizes
 
 
 @operator("mm", "bmm", "mv", "dot")
@@ -24,6 +26,29 @@ def matmul(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
 def linear(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     result = product(builder, x, weight.transpose(0, -1))
     return as_tensor(builder, result if bias is None else result + bias, x.dtype)
+
+
+@operator("fused::linears")
+def linears(
+    builder: Builder, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+) -> list[Tensor]:
+    """Several linear layers on one input."""
+    sizes = tuple(weight.shape[0] for weight in weights)
+    has_bias = any(bias is not None for bias in biases)
+    bias = builder.prepacked(_stacked, sizes, *biases) if has_bias else None
+    result = linear(builder, x, builder.prepacked(_stacked, sizes, *weights), bias)
+    return split_with_sizes(builder, result, sizes, -1)
+
+
+def _stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
+    """A missing part is zeros."""
+    first, *others = (part for part in parts if part is not None)
+    result = builder.empty((sum(sizes), *first.shape[1:]), first.dtype)
+    if all(other.storage.dtype is first.storage.dtype for other in others):
+        result.storage.dtype = first.storage.dtype
+    for target, part in zip(split_with_sizes(builder, result, sizes, 0), parts, strict=True):
+        builder.write(target, 0 if part is None else part)
+    return result
 
 
 @operator("addmm", "baddbmm", "addmv")

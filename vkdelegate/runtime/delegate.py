@@ -39,7 +39,7 @@ class Delegate:
             for index, value in enumerate(graph.values)
             if value.role in (Role.CONSTANT, Role.STATE)
         }
-        self._lowering = Lowering(graph, resident)
+        self._lowering = Lowering(graph, resident, weights.device.features)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         # Calls take turns, so all plans share this memory.
         self._arenas: list[Allocation] = []

@@ -32,6 +32,10 @@ validation_messages: list[str] = []
 _lock = threading.Lock()
 
 
+def is_validating() -> bool:
+    return os.environ.get("VKDELEGATE_VALIDATE", "0") not in ("", "0")
+
+
 def list_devices() -> list[PhysicalDevice]:
     """The devices that offer Vulkan 1.1 and a compute queue."""
     with _lock:
@@ -91,8 +95,7 @@ def _create_instance() -> Handle:
 
 
 def _validation_features() -> Any:
-    mode = os.environ.get("VKDELEGATE_VALIDATE", "0")
-    if mode in ("", "0"):
+    if not is_validating():
         return None
     layers = listing("VkLayerProperties", lib.vkEnumerateInstanceLayerProperties)
     if all(text(layer.layerName) != _VALIDATION_LAYER for layer in layers):

@@ -67,7 +67,7 @@ def measure(workload: Workload, folder: Path, with_peers: bool) -> dict[str, Any
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads with one of these in their name")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
     parser.add_argument("--exports", type=Path, help="keep the exported files here, and reuse them")

@@ -1,0 +1,1 @@
+"""Patterns of several nodes that run faster as one."""
