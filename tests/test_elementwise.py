@@ -137,6 +137,7 @@ BINARY = {
     "fmin": (torch.fmin, 0),
     "fmax": (torch.fmax, 0),
     "copysign": (torch.copysign, 0),
+    "hypot": (torch.hypot, 2),
     "atan2": (torch.atan2, 3),
     "pow": (torch.pow, 24),
 }

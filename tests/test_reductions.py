@@ -3,7 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting import Wrap, assert_matches, export
 from harness import check, rand
+from torch.export import Dim
 
 INF, NAN = math.inf, math.nan
 ODD_ROWS = [[1, NAN, 3, NAN], [-INF] * 4, [2, INF, INF, 0], [-5, -2, -2, -5], [0, -0.0, 0, -0.0]]
@@ -128,3 +130,10 @@ def test_picking_by_rank():
 def test_medians_with_nan():
     x = torch.tensor([[1, NAN, 3, 2], [4, 2, 3, 1], [NAN, 5, NAN, NAN]])
     check(lambda x: (*x.median(1), *x.nanmedian(1), x.median(), x.nanmedian()), x)
+
+
+def test_exported_with_a_dynamic_length():
+    model = Wrap(lambda _, x: (x.cumsum(1), *x.topk(2), *x.median(1), x.var(1), F.normalize(x)))
+    exported = export(model, rand(2, 9), dynamic_shapes=(({1: Dim("n", min=3, max=3000)},),))
+    assert "aten.linalg_vector_norm" in [node.op for node in exported.graph.nodes]
+    assert_matches(exported, model, (rand(2, 2100),), (rand(2, 3),))

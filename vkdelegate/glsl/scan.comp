@@ -61,7 +61,7 @@ Partial scan_tile() {
     if (TEAM_SIZE == 1) return held[3];
     uint self = invocation_index(), member = team_member();
     Partial total = held[3];
-    [[unroll]] for (uint distance = 1; distance <= TEAM_SIZE; distance *= 2) {
+    [[dont_unroll]] for (uint distance = 1; distance <= TEAM_SIZE; distance *= 2) {
         barrier();
         partials[self] = total;
         barrier();

@@ -26,21 +26,25 @@ _COMBINE = {
 
 def scan(builder: Builder, x: Tensor, dim: int, reduction: Reduction) -> Tensor:
     """Each element's total with those before it. The result is float32 or int64, as `x` is."""
-    result = builder.empty(x.shape, DType.FLOAT32 if x.is_float else DType.INT64, x.order)
+    dtype = DType.FLOAT32 if x.is_float else DType.INT64
+    order = [*(other for other in x.order if other != dim), dim]
+    limit = builder.features.max_binding_bytes
+    # In a tensor that exceeds a binding, even a short stretch of a strided row may do so too.
+    is_huge = dtype.byte_size(x.numel) > limit or not builder.fits(x)
+    if is_huge and x.strides[dim] != 1:
+        x = builder.copy(x, order)
+    result = builder.empty(x.shape, dtype, order if is_huge else x.order)
     if not x.numel:
         return result
-    order = [*(other for other in x.order if other != dim), dim]
     rows, target = x.permute(order), result.permute(order)
     tile = 4 * _team_size(builder, rows)
-    length = tile * _MOST_TILES
-    while not builder.fits(*(_row_start(each, length) for each in (rows, target))):
-        length //= 2
+    length = min(tile * _MOST_TILES, limit // dtype.byte_size(2))
     if x.shape[dim] <= length:
         _scan_rows(builder, rows, target, reduction)
         return result
 
     # Scan the parts, then their totals, and give each part the total of those before it.
-    length = max(min(length, tile * _PART_TILES), 2)
+    length = min(length, tile * _PART_TILES)
     parts = (x.shape[dim] - 1) // length  # those that another follows
     heads = [
         each.narrow(-1, 0, parts * length).unflatten(-1, (parts, length)) for each in (rows, target)
@@ -56,12 +60,6 @@ def scan(builder: Builder, x: Tensor, dim: int, reduction: Reduction) -> Tensor:
     carry = builder.take(totals, [*at[:-1], call("maximum", part - 1, 0)])
     carried = call(_COMBINE[reduction], carry, result)
     return builder.compute(where(part < 1, result, carried), result.dtype)
-
-
-def _row_start(rows: Tensor, length: int) -> Tensor:
-    """As many elements of one row, with slack for wherever in memory another row starts."""
-    count = min(length, rows.shape[-1])
-    return rows.restride([2 * count - 1], rows.strides[-1:])
 
 
 def _is_interleaved(rows: Tensor) -> bool:

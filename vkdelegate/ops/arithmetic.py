@@ -64,6 +64,7 @@ _BINARY: dict[str, tuple[_Formula, bool]] = {
     "fmin": (partial(_ignoring_nan, "minimum"), False),
     "fmax": (partial(_ignoring_nan, "maximum"), False),
     "atan2": (partial(call, "atan2"), True),
+    "hypot": (partial(call, "hypot"), False),
     "copysign.Tensor copysign.Scalar": (partial(call, "copysign"), True),
     "logaddexp": (_logaddexp, True),
 }

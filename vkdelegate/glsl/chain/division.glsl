@@ -36,6 +36,14 @@ float float_sqrt(float x) {
     return is_below_zero(x) ? NOT_A_NUMBER : corrected(estimate, residual(x, estimate, estimate) * 0.5 / estimate);
 }
 
+// Scaled so that the squares neither overflow nor vanish.
+float float_hypot(float a, float b) {
+    if (is_infinite(a) || is_infinite(b)) return INFINITY;
+    float larger = max(abs(a), abs(b)), scale = larger > 1e18 ? exp2(-70.0) : larger < 1e-15 ? exp2(80.0) : 1;
+    precise vec2 sides = vec2(a, b) * scale;
+    return float_sqrt(dot(sides, sides)) / scale;
+}
+
 // The size of `x` is its significand times 2 ** (its biased exponent - 150).
 int biased_exponent(float x) { return max(floatBitsToInt(x) >> 23 & 0xFF, 1); }
 uint significand(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) - (biased_exponent(x) - 1 << 23); }
