@@ -5,17 +5,19 @@ const float LOG2_E = 1.44269504, LN_2 = 0.693147181;
 // Two parts of ln 2. The first is short enough for its product with an exponent to be exact.
 const float LN_2_HIGH = 0.693359375, LN_2_LOW = -2.12194440e-4;
 
+// For an argument within ±0.5.
+float small_expm1(float x) {
+    float series = 1 / 120.0 + x * (1 / 720.0 + x * (1 / 5040.0 + x * (1 / 40320.0)));
+    return x + x * x * (0.5 + x * (1 / 6.0 + x * (1 / 24.0 + x * series)));
+}
+
 float float_exp(float x) {
     float bounded = clamp(x, -105.0, 89.0), twos = roundEven(bounded * LOG2_E);
     precise float rest = bounded - twos * LN_2_HIGH - twos * LN_2_LOW;
-    return is_nan(x) ? x : times_power_of_two(exp2(rest * LOG2_E), int(twos));
+    return is_nan(x) ? x : times_power_of_two(1 + small_expm1(rest), int(twos));
 }
 
-float float_expm1(float x) {
-    float series = 1 / 120.0 + x * (1 / 720.0 + x * (1 / 5040.0 + x * (1 / 40320.0)));
-    series = x + x * x * (0.5 + x * (1 / 6.0 + x * (1 / 24.0 + x * series)));
-    return abs(x) < 0.5 ? float_copysign(series, x) : float_exp(x) - 1;
-}
+float float_expm1(float x) { return abs(x) < 0.5 ? float_copysign(small_expm1(x), x) : float_exp(x) - 1; }
 
 // Splits a positive number into m * 2 ** e, with m near 1. Gives e and ln m.
 vec2 split_logarithm(float x) {
@@ -57,7 +59,7 @@ float power_of_positive(float base, float exponent) {
     // The bulk of exponent * log2(base) is exact, so that large results stay accurate.
     precise float bulk = high * parts.x, rest = (exponent - high) * parts.x + exponent * parts.y * LOG2_E;
     precise float twos = roundEven(clamp(bulk + rest, -200.0, 200.0)), fraction = bulk - twos + rest;
-    return times_power_of_two(exp2(clamp(fraction, -1.0, 1.0)), int(twos));
+    return times_power_of_two(1 + small_expm1(clamp(fraction * LN_2, -0.5, 0.5)), int(twos));
 }
 
 float float_pow(float base, float exponent) {
