@@ -29,33 +29,36 @@ def table_row(row: dict[str, Any]) -> str:
     times = [f"{row[key]:.3f}" if key in row else "" for key in SERIES]
     work, unit = (row["flops"], "TFLOP/s") if row["flops"] else (row["moved_bytes"], "TB/s")
     rate = f"{work / row['ms'] / 1e9:.3g} {unit}" if work else ""
-    return f"| {' | '.join([row['name'], row['precision'], *times, rate, format(row['error'], '.0e')])} |"
+    cells = [row["name"], row["precision"], *times, rate, f"{row['error']:.0e}"]
+    return f"| {' | '.join(cells)} |"
 
 
 def chart(rows: list[dict[str, Any]]) -> str:
     rows = [row for row in rows if row["name"] in _CHARTED and row["precision"] == "fp16"]
     longest = max(row.get(key, 0) for row in rows for key in SERIES)
     title = f"Milliseconds per call at batch 1 in fp16, host to host, on {rows[0]['device']}"
-    parts, y = [f'<text x="{_LEFT}" y="20" font-weight="bold">{title}</text>'], 34
+    parts, y = [_element("text", title, x=_LEFT, y=20, font_weight="bold")], 34
     for row in rows:
-        parts.append(
-            f'<text x="{_LEFT - 8}" y="{y + 12}" text-anchor="end" font-weight="bold">{row["name"]}</text>'
-        )
+        parts.append(_element("text", row["name"], x=_LEFT - 8, y=y + 11, text_anchor="end"))
         for (key, label), colour in zip(SERIES.items(), _COLOURS, strict=True):
             if key in row:
-                length = row[key] / longest * (_WIDTH - _LEFT - 130)
+                length = round(row[key] / longest * (_WIDTH - _LEFT - 130))
                 parts.append(
-                    f'<rect x="{_LEFT}" y="{y}" width="{length:.1f}" height="{_BAR - 2}" fill="{colour}"/>'
+                    _element("rect", x=_LEFT, y=y, width=length, height=_BAR - 2, fill=colour)
                 )
                 parts.append(
-                    f'<text x="{_LEFT + length + 5:.1f}" y="{y + 11}">{row[key]:.2f} {label}</text>'
+                    _element("text", f"{row[key]:.2f} {label}", x=_LEFT + length + 5, y=y + 11)
                 )
                 y += _BAR
         y += _GAP
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{y}" font-family="sans-serif" font-size="12">'
-    return "\n".join(
-        [opening, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"]
-    )
+    body = "\n".join(["", _element("rect", width="100%", height="100%", fill="white"), *parts, ""])
+    style = {"xmlns": "http://www.w3.org/2000/svg", "font_family": "sans-serif", "font_size": 12}
+    return _element("svg", body, width=_WIDTH, height=y, **style) + "\n"
+
+
+def _element(tag: str, content: str = "", **attributes: object) -> str:
+    listed = " ".join(f'{name.replace("_", "-")}="{value}"' for name, value in attributes.items())
+    return f"<{tag} {listed}>{content}</{tag}>"
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ import torch.nn.functional as F
 from harness import check, rand, record, to_array
 from torch import nn
 
-import vkdelegate
-
 LARGER_THAN_A_BINDING = {
     "element-wise": lambda: (lambda x, y: (x.t() + y).relu(), rand(70, 60), rand(70)),
     "narrow output": lambda: (lambda x: x > 0, rand(9001)),
@@ -19,6 +17,10 @@ LARGER_THAN_A_BINDING = {
     "depthwise": lambda: (nn.Conv2d(8, 8, 3, 1, 1, groups=8), rand(1, 8, 40, 8)),
     "embedding": lambda: (nn.Embedding(500, 8), torch.tensor([0, 249, 250, 499, 124])),
     "rows": lambda: (lambda x: (x.softmax(1), x.argmax(1)), rand(50, 100)),
+    "one row": lambda: (
+        lambda x: (x.softmax(0), x.log_softmax(0), F.layer_norm(x, x.shape)),
+        rand(3000),
+    ),
     "whole reduction": lambda: (lambda x: (x.amax(), x.argmax(), x.sum(0)), rand(50, 100)),
     "attention": lambda: (F.scaled_dot_product_attention, *[rand(1, 6, 30, 16) for _ in range(3)]),
 }
@@ -32,12 +34,6 @@ def test_tensors_larger_than_a_binding(restrict, case):
     graph = record(function, inputs).plan([to_array(each) for each in inputs]).graph
     assert max(storage.byte_size for storage in graph.storages) > 8192
     assert max(each.end - each.start for node in graph.nodes for each in node.bindings) <= 8192
-
-
-def test_work_that_cannot_be_cut_is_refused(restrict):
-    restrict(max_binding_bytes=8192)
-    with pytest.raises(vkdelegate.Error, match="binding"):
-        check(lambda x: x.softmax(0), rand(5000))
 
 
 def test_more_workgroups_than_one_axis_holds(restrict):

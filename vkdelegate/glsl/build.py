@@ -72,10 +72,10 @@ def _keeper(text: str) -> str:
     vocabulary, found, _ = text.partition(_KEEPER)
     if not found:
         return ""
-    calls = [
-        f"{name}({', '.join(f'{item.split()[0]}(0)' for item in parameters.split(',') if item.strip())});"
-        for name, parameters in _SIGNATURE.findall(vocabulary)
-    ]
+    calls = []
+    for name, parameters in _SIGNATURE.findall(vocabulary):
+        zeros = [f"{item.split()[0]}(0)" for item in parameters.split(",") if item.strip()]
+        calls.append(f"{name}({', '.join(zeros)});")
     return f"{_KEEPER} {{ {' '.join(calls)} }}\n"
 
 

@@ -142,7 +142,7 @@ class Builder:
         return where(index < middle, low, high)
 
     def checked(self, value: Operand, is_valid: Operand, problem: str) -> Expr:
-        """The integer `value`. Where it is not valid it becomes 0, and the call raises `problem`."""
+        """The integer `value`. Where it is invalid it becomes 0, and the call raises `problem`."""
         self.faults.append(f"{problem} in {self.layer}" if self.layer else problem)
         return call("checked", value, is_valid, len(self.faults))
 
@@ -290,7 +290,7 @@ def _distance(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
 
 
 def _order_of_operands(value: Expr, shape: Shape) -> Sequence[int] | None:
-    """The memory order of the first operand that is not broadcast, so that layouts carry through."""
+    """The memory order of the first operand that is not broadcast, so that layouts carry on."""
     waiting, seen = [value], set()
     while waiting and len(shape) > 1:
         expr = waiting.pop()

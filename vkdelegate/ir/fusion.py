@@ -115,7 +115,7 @@ class _Fuser:
         return True
 
     def _has_later_host(self, epilogue: Chain, storage: Storage) -> bool:
-        """Whether a kernel that finishes later could take the epilogue, and let this one overlap."""
+        """Whether a later kernel could take the epilogue, which lets this one overlap with it."""
         return any(
             self._depths[other] > self._depths[storage]
             and other.count == storage.count

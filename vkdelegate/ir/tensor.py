@@ -122,7 +122,7 @@ class Tensor(Expr):
         return all(size == 1 or stride == dense for size, stride, dense in dims)
 
     def has_aligned_rows(self, multiple: int) -> bool:
-        """Whether the last dimension is contiguous and can be read `multiple` elements at a time."""
+        """Whether rows are contiguous and can be read `multiple` elements at a time."""
         outer = zip(self.shape[:-1], self.strides, strict=False)
         return (
             self.strides[-1] == 1

@@ -83,7 +83,10 @@ def _multiply_pieces(
 
 
 def convolve(builder: Builder, x: Tensor, weight: Tensor, size: Shape, window: Window) -> Tensor:
-    """Convolves [batch, *image, groups, in] by [groups, out, *taps, in] to [batch, *size, groups * out]."""
+    """Convolves [batch, *image, groups, in] by [groups, out, *taps, in].
+
+    The result is [batch, *size, groups * out].
+    """
     half = multiplies_in_half(builder, x, weight)
     chunk = 8 if half else 4
     x = dense_with_aligned_rows(builder, x, chunk, half)

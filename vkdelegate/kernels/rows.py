@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from enum import IntEnum
-from math import prod
+from math import inf, prod
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder, halves
@@ -23,6 +24,7 @@ from vkdelegate.kernels.launch import (
 )
 
 _MOST_HELD_QUADS = 8
+_LONGEST_NORMALIZED_ROW = 1 << 17
 _LONGEST_SERIAL_RUN = 128  # elements that one invocation reduces before a second pass is better
 
 
@@ -61,8 +63,8 @@ def find(builder: Builder, value: Expr, dims: Sequence[int], reduction: Reductio
         column = _column_numbers(value.shape, dims)
         return reduce(builder, where(is_best, column, source.columns), dims, Reduction.MINIMUM)
     sink = sink_into(_moved_last(result, dims), result.rank, is_float=False)
-    for pieces in builder.pieces(source.row_rank, source, sink):
-        _add_reduction(builder, *pieces, reduction, wants_column=True)
+    for piece, target in builder.pieces(source.row_rank, source, sink):
+        _add_reduction(builder, piece, target, reduction, wants_column=True)
     return result
 
 
@@ -71,6 +73,8 @@ def normalize(
 ) -> Tensor:
     """Softmax, or a norm without its weights, over `dims`. The result is float32."""
     source = _as_rows(builder, as_float(value), dims)
+    if _has_huge_rows(builder, source):
+        return _normalize_in_passes(builder, as_float(value), dims, kind, epsilon)
     order = [dim for dim in range(len(value.shape)) if dim not in dims] + list(dims)
     result = builder.empty(value.shape, DType.FLOAT32, order)
     if not result.numel:
@@ -102,6 +106,34 @@ def normalize(
             )
         )
     return result
+
+
+def _has_huge_rows(builder: Builder, source: Chain) -> bool:
+    """Whether one workgroup would take too long over a row, or could not bind it."""
+    if not source.rows:
+        return False
+    first_row = replace(source, shape=(1,) * source.row_rank + source.shape[source.row_rank :])
+    longest = min(_LONGEST_NORMALIZED_ROW, builder.features.max_binding_bytes // 8)
+    return source.columns > longest or builder.oversized_view(first_row) is not None
+
+
+def _normalize_in_passes(
+    builder: Builder, x: Expr, dims: Sequence[int], kind: Normalization, epsilon: float
+) -> Tensor:
+    count = float(prod(x.shape[dim] for dim in dims))
+    if kind is Normalization.LAYER_NORM:
+        x = x - reduce(builder, x, dims, Reduction.SUM) / count
+    if kind in (Normalization.LAYER_NORM, Normalization.RMS_NORM):
+        spread = reduce(builder, x * x, dims, Reduction.SUM) / count
+        return builder.compute(x * call("rsqrt", spread + epsilon), DType.FLOAT32)
+    centre = reduce(builder, x, dims, Reduction.MAXIMUM)
+    total = reduce(builder, call("exp", x - centre), dims, Reduction.SUM)
+    result = call("exp", x - centre) / total
+    if kind is Normalization.LOG_SOFTMAX:
+        result = x - centre - call("log", total)
+    elif kind is Normalization.SAFE_SOFTMAX:
+        result = where(call("equal", centre, -inf), 0.0, result)
+    return builder.compute(result, DType.FLOAT32)
 
 
 def _kept_shape(value: Expr, dims: Sequence[int]) -> list[int]:
@@ -145,8 +177,9 @@ def _reduce_into(builder: Builder, source: Chain, target: Tensor, reduction: Red
         partial = builder.empty((*rows_shape, parts), target.dtype)
         _add_reduction(builder, source, sink_into(partial, rank + 1, partial.is_float), reduction)
     else:
-        for pieces in builder.pieces(rank, source, sink_into(target, target.rank, target.is_float)):
-            _add_reduction(builder, *pieces, reduction)
+        sink = sink_into(target, target.rank, target.is_float)
+        for piece, part in builder.pieces(rank, source, sink):
+            _add_reduction(builder, piece, part, reduction)
         return
     _reduce_into(builder, builder.source(partial, partial.shape, rank), target, reduction)
 

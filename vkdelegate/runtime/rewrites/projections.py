@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
-from os.path import commonprefix
 
 from vkdelegate.format.graph import Node, Ref
 from vkdelegate.ir.features import Features
@@ -43,12 +42,12 @@ def merge_projections(
 
 
 def _merge(parts: list[Node]) -> Node:
-    parent = commonprefix([part.layer for part in parts]).rpartition(".")[0]
-    names = "+".join(part.layer.removeprefix(parent).lstrip(".") for part in parts)
+    first, *others = (part.layer for part in parts)
+    siblings = first[: first.rfind(".") + 1]
     return replace(
         parts[0],
         op="fused.linears",
         args=(parts[0].args[0], *(tuple(part.args[at] for part in parts) for at in (1, 2))),
         outputs=tuple(part.outputs[0] for part in parts),
-        layer=f"{parent}.{names}".strip(".+"),
+        layer="+".join([first, *(other.removeprefix(siblings) for other in others)]).strip("+"),
     )
