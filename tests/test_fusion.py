@@ -122,6 +122,18 @@ def test_independent_branches_share_a_wave():
     assert len(delegate.plan([to_array(x)]).graph.waves[-1]) == 2
 
 
+def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum():
+    first, second, shortcut = (nn.Conv2d(8, 8, size, padding=size // 2) for size in (3, 3, 1))
+    x = rand(1, 8, 6, 6)
+
+    def block(x):
+        return (second(first(x)) + shortcut(x)).relu()
+
+    assert heavy(check(block, x)) == ["gemm"] * 3
+    waves = record(block, [x]).plan([to_array(x)]).graph.waves
+    assert [len(wave) for wave in waves[-2:]] == [2, 1]
+
+
 def test_half_precision_converts_on_the_gpu():
     x = rand(16, 16)
     plan = record(nn.Linear(16, 16), [x], half=True).plan([to_array(x)])

@@ -120,8 +120,7 @@ class _Fuser:
             self._depths[other] > self._depths[storage]
             and other.count == storage.count
             and len(self._readers[other]) == 1
-            and (written := self._writers[other][-1]) not in self._kept
-            and self._steps[written].shader != POINTWISE
+            and self._writers[other][-1] not in self._kept
             for other, _ in epilogue.loads()
         )
 
