@@ -112,11 +112,26 @@ def test_outputs_that_are_inputs_constants_or_repeats(route):
     assert_matches(exported, model, (X,))
 
 
-def test_named_tuples_come_back_as_plain_ones():
+@pytest.mark.parametrize("route", ["to_edge", "transform_and_lower"])
+def test_named_tuples_come_back_as_plain_ones(route):
     pair = namedtuple("Pair", "top rest")
-    model = Wrap(lambda self, x: pair(x.max(1), [x + 1]))
-    with export(model, X).load() as loaded:
-        torch.testing.assert_close(loaded(X), (tuple(X.max(1)), [X + 1]))
+    model = Wrap(lambda self, x: pair(x.max(1), [x.topk(2)]))
+    with lower(model, X, route=route).load() as loaded:
+        torch.testing.assert_close(loaded(X), (tuple(X.max(1)), [tuple(X.topk(2))]))
+
+
+def test_a_model_may_take_no_input():
+    exported = export(Wrap(lambda self: self.count.add_(1) * 2, count=torch.ones(2)))
+    assert len(exported.graph.updates) == 1
+    with exported.load() as loaded:
+        assert [loaded().tolist() for _ in range(3)] == [[4, 4], [6, 6], [8, 8]]
+
+
+def test_the_first_input_may_be_a_fixed_number():
+    model, x = Wrap(lambda self, count, x: (x + count) * 1e5 / 2e5), X.half() / 16 - 3
+    exported = export(model, 3, x)
+    assert exported.graph.inputs
+    assert_matches(exported, model, (3, x), tolerance=1e-3)
 
 
 def test_tied_weights_are_stored_once():

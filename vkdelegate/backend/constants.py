@@ -14,6 +14,8 @@ from torch.fx import Graph, Node, map_arg
 from vkdelegate.backend import calls
 from vkdelegate.errors import ExportError
 
+LIFTED_SCALAR = "_lifted_tensor_constant"  # how the names of buffers made from numbers begin
+
 _TABLE_BYTES = 256 * 1024  # the largest mask or table that is worth storing over computing
 _SMALL_BUFFER_BYTES = 8 * 1024  # a larger buffer counts as a weight
 _HELD_KINDS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)

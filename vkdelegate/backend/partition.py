@@ -21,7 +21,6 @@ from vkdelegate.backend.symbols import SymbolTable
 from vkdelegate.errors import ExportError, UnsupportedError
 
 _ARITHMETIC = ("aten.add.Tensor", "aten.sub.Tensor", "aten.mul.Tensor", "aten.div.Tensor")
-_LIFTED_SCALAR = "_lifted_tensor_constant"
 
 
 class Partition:
@@ -141,7 +140,8 @@ class Partition:
         if calls.name_of(operand) == "aten._to_copy" and operand.meta["val"].is_floating_point():
             source = operand.all_input_nodes[0]
         spec = self.held.get(source)
-        if spec and str(spec.target).startswith(_LIFTED_SCALAR) and source.meta["val"].dim() == 0:
+        is_lifted = spec and str(spec.target).startswith(constants.LIFTED_SCALAR)
+        if spec and is_lifted and source.meta["val"].dim() == 0:
             return constants.contents(self.program, spec).item()
         return source.args[0] if _wraps_number(source) else None
 

@@ -75,6 +75,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         )
         preparation.separate_outputs(program)
         preparation.add_token(program)
+        preparation.lift_scalars(program)
         preparation.drop_tuple_names(program)
         return program
 
@@ -82,6 +83,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         return preparation.whole_operators(ep), None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        preparation.drop_tuple_names(exported_program)  # `to_edge` skips the hook above
         nodes = exported_program.graph.nodes
         blocked = {
             node: BLOCKED

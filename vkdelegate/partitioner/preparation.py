@@ -10,6 +10,7 @@ import torch
 from executorch.exir.tracer import _default_decomposition_table
 from torch.export import ExportedProgram
 from torch.export.graph_signature import (
+    ConstantArgument,
     InputKind,
     InputSpec,
     OutputKind,
@@ -21,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept
-from vkdelegate.backend.constants import returned
+from vkdelegate.backend.constants import LIFTED_SCALAR, returned
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
 
@@ -105,21 +106,39 @@ def add_token(program: ExportedProgram) -> None:
     if kinds != {OutputKind.BUFFER_MUTATION}:
         return
     outputs = returned(graph)
-    position = sum(spec.kind is InputKind.PARAMETER for spec in signature.input_specs)
-    with graph.inserting_before(graph.find_nodes(op="placeholder")[position]):
-        token = graph.placeholder(f"b{TOKEN_BUFFER}")
+    token = _add_buffer(program, TOKEN_BUFFER, torch.zeros(1), outputs[0].meta["val"].fake_mode)
     with graph.inserting_before(graph.output_node()):
         update = graph.call_function(torch.ops.aten.full.default, ([1], 0.0))
-    with outputs[0].meta["val"].fake_mode:
-        token.meta["val"], update.meta["val"] = torch.zeros(1), torch.zeros(1)
+    with token.meta["val"].fake_mode:
+        update.meta["val"] = torch.zeros(1)
     graph.output_node().args = ((update, *outputs),)
-    program.state_dict[TOKEN_BUFFER] = torch.zeros(1)
-    signature.input_specs.insert(
-        position, InputSpec(InputKind.BUFFER, TensorArgument(token.name), TOKEN_BUFFER, True)
-    )
     signature.output_specs.insert(
         0, OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(update.name), TOKEN_BUFFER)
     )
+    program.graph_module.recompile()
+
+
+def lift_scalars(program: ExportedProgram) -> None:
+    """Makes buffers of the numbers that stand for tensors, where ExecuTorch would misplace them.
+
+    It puts its own in front of the first input, and fails if there is none or that one is fixed.
+    """
+    specs = program.graph_signature.input_specs
+    first = next((spec.arg for spec in specs if spec.kind is InputKind.USER_INPUT), None)
+    if first is not None and not isinstance(first, ConstantArgument):
+        return
+    for node in list(program.graph.nodes):
+        target = calls.overload(node)
+        for position, parameter in enumerate(target._schema.arguments if target else ()):
+            is_positional = position < len(node.args)
+            number = node.args[position] if is_positional else node.kwargs.get(parameter.name)
+            if isinstance(number, int | float) and isinstance(parameter.type, torch.TensorType):
+                name, mode = f"{LIFTED_SCALAR}_{len(specs)}", calls.results(node)[0].fake_mode
+                buffer = _add_buffer(program, name, torch.tensor(number), mode)
+                if is_positional:
+                    node.update_arg(position, buffer)
+                else:
+                    node.update_kwarg(parameter.name, buffer)
     program.graph_module.recompile()
 
 
@@ -139,6 +158,17 @@ def drop_tuple_names(program: ExportedProgram) -> None:
 
     signature: Any = program.module_call_graph[0].signature
     signature.out_spec = rebuild(signature.out_spec)
+
+
+def _add_buffer(program: ExportedProgram, name: str, tensor: torch.Tensor, fake_mode: Any) -> Node:
+    graph, specs = program.graph, program.graph_signature.input_specs
+    position = sum(spec.kind is InputKind.PARAMETER for spec in specs)
+    with graph.inserting_before(list(graph.nodes)[position]):
+        node = graph.placeholder(f"b{name}")
+    node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
+    specs.insert(position, InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True))
+    program.state_dict[name] = tensor
+    return node
 
 
 def _root(output: Any) -> Any:
