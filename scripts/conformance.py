@@ -23,6 +23,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class Outcome(NamedTuple):
 class Runner:
     """Stands in for the suite's `test_runner` fixture. A test may hand it several cases."""
 
-    _flow = None
+    _flow = SimpleNamespace(quantize=False)
 
     def __init__(self) -> None:
         self.outcomes: list[Outcome] = []

@@ -10,12 +10,15 @@ from vkdelegate.ops import OPERATORS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 _GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+_INTERNAL = ("fused", "sym")  # no model calls these by name
 
 
 def table() -> str:
     families: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name, operator in OPERATORS.items():
         namespace, function, *overload = name.split(".")
+        if namespace in _INTERNAL:
+            continue
         label = function if namespace == "aten" else f"{namespace}::{function}"
         families[operator.family][label].append(overload[0] if overload else "default")
     lines = ["| Family | Operators |", "|---|---|"]
@@ -25,7 +28,7 @@ def table() -> str:
             for name, overloads in sorted(functions.items(), key=lambda item: item[0].lstrip("_"))
         ]
         lines.append(f"| {family} | {', '.join(entries)} |")
-    return "\n".join([f"{len(OPERATORS)} overloads:", "", *lines, ""])
+    return "\n".join([*lines, ""])
 
 
 def current_page() -> str:

@@ -67,6 +67,16 @@ def test_embedding_bag(level, mode):
     check(bags, rand(7, 12), indices(7, 20), torch.tensor([0, 3, 3, 4, 15, 20]))
 
 
+@pytest.mark.parametrize("padding", [None, 2])
+def test_embedding_bag_with_indices_past_the_last_offset(padding):
+    def bags(table, ids, offsets):
+        options = {"include_last_offset": True, "padding_idx": padding}
+        modes = "sum", "mean", "max"
+        return [F.embedding_bag(ids, table, offsets, mode=mode, **options) for mode in modes]
+
+    check(bags, rand(7, 4), torch.arange(7), torch.tensor([0, 2, 4]))
+
+
 def test_embedding_bag_with_weights():
     def bags(table, ids, offsets, weights):
         return F.embedding_bag(ids, table, offsets, mode="sum", per_sample_weights=weights)

@@ -36,9 +36,8 @@ def embedding_bag(
     require(mode in (_SUM, _MEAN, _MAXIMUM), "the mode is unknown")
     bags, count, width = offsets.numel - has_last_offset, indices.numel, table.shape[1]
     starts = _checked_offsets(builder, offsets, count)
-    keys = builder.compute(
-        count_before(builder, starts, Position(count), with_equal=True) - 1, DType.INT32, [count]
-    )
+    bag = count_before(builder, starts, Position(count), with_equal=True) - 1
+    keys = builder.compute(call("minimum", bag, bags - 1), DType.INT32, [count])
 
     def fold(values: Expr, operation: Fold, first: float, columns: int) -> Tensor:
         totals = builder.compute(first, DType.FLOAT32, (bags, columns))
@@ -57,6 +56,9 @@ def embedding_bag(
         maxima = fold(where(counts, values, -inf), Fold.MAXIMUM, -inf, width)
         result = where(sizes > 0.0, maxima, 0.0)
     else:
+        if has_last_offset and padding_index < 0:
+            # Indices past the last offset join the last bag, but here PyTorch only counts them.
+            counts = Position(count, 0, 2) < starts.select(0, -1)
         result = fold(where(counts, values, 0.0), Fold.SUM, 0.0, width)
         if mode == _MEAN:
             result = result / call("maximum", sizes, 1.0)

@@ -1,6 +1,4 @@
-"""LSTM, GRU and plain recurrent layers. Kept whole, they export in a time that does not grow with
-the sequence, and project the inputs of all steps in one product.
-"""
+"""LSTM, GRU and plain recurrent layers. Whole, they project all steps' inputs in one product."""
 
 from __future__ import annotations
 
