@@ -1,0 +1,1 @@
+"""Whole models, which must export unmodified as one delegate and match eager PyTorch."""
