@@ -10,8 +10,37 @@ os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
 os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
 
 from vkdelegate.ir.features import LEVELS
-from vkdelegate.runtime.vk.device import open_device
+from vkdelegate.runtime.vk.commands import Commands
+from vkdelegate.runtime.vk.device import Device, open_device
 from vkdelegate.runtime.vk.instance import validation_messages
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nan-memory", action="store_true", help="start all memory filled with NaN")
+
+
+def pytest_configure(config):
+    if config.getoption("--nan-memory"):
+        create = Device.__init__
+
+        def create_with_nan(device, *arguments):
+            create(device, *arguments)
+            device.memory.allocate = with_nan(device)
+
+        Device.__init__ = create_with_nan
+
+
+def with_nan(device):
+    """An allocator whose memory has every bit set: NaN in each float type, and -1 as an index."""
+    allocate = device.memory.allocate
+
+    def allocate_filled(size, host=False):
+        allocation, commands = allocate(size, host), Commands(device)
+        commands.fill(allocation, 0xFFFFFFFF)
+        commands.finish().run()
+        return allocation
+
+    return allocate_filled
 
 
 @pytest.fixture(autouse=True)

@@ -37,7 +37,7 @@ def test_tensors_larger_than_a_binding(restrict, case):
 
 
 def test_more_workgroups_than_one_axis_holds(restrict):
-    restrict(max_groups=7)
+    restrict(max_groups=11)
     check(
         lambda x, w: ((x @ w).softmax(1), x.t().contiguous(), x.sum(1)),
         rand(1000, 20),

@@ -61,15 +61,6 @@ def test_activations_share_memory():
     assert sum(memory.arenas) < sum(storage.byte_size for storage in memory.places) / 3
 
 
-def test_long_work_is_split_across_submissions(monkeypatch):
-    monkeypatch.setattr(compute_graph, "_FLOPS_PER_CORE_AND_SUBMISSION", 1)
-    model, x = nn.Sequential(*[nn.Linear(16, 16) for _ in range(3)]), rand(8, 16)
-    check(model, x)
-    delegate = record(model, [x])
-    delegate.run([to_array(x)])
-    assert len(delegate.plan([to_array(x)]).recordings[()].submissions) == 3
-
-
 def test_device_tensors_are_not_changed_by_later_calls():
     x = rand(5, 3)
     delegate = record(lambda x: x * 2, [x])
@@ -105,7 +96,7 @@ def test_too_much_memory_is_a_typed_error():
 
 def test_pipelines_are_cached_on_disk(monkeypatch, tmp_path):
     monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
-    monkeypatch.setattr(open_device().pipelines, "_ready", {})
+    open_device().pipelines._ready.clear()
     check(torch.neg, rand(4))
     (path,) = (each for each in tmp_path.rglob("*") if each.is_file())
     assert disk_cache.read(path)

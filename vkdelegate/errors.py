@@ -4,6 +4,9 @@
 class Error(Exception):
     """The base of every error that vkdelegate raises."""
 
+    def __str__(self) -> str:
+        return "\n".join(map(plain, super().__str__().split("\n")))
+
 
 class ExportError(Error):
     """A model or an export option cannot be turned into a program."""
@@ -31,3 +34,14 @@ class OutOfMemoryError(DeviceError):
 
 class DeviceLostError(DeviceError):
     """The device stopped answering. Models on it are unusable; loading them again works."""
+
+
+def closed_error() -> Error:
+    return Error("This model is closed. Load it again.")
+
+
+def plain(text: str) -> str:
+    """Spells out control characters, so that a name from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -26,15 +26,19 @@ def damaged(cause: str) -> FormatError:
     return FormatError(f"{WHAT} is damaged: {cause}. Copy or export the model again.")
 
 
-def check_graph(graph: Graph) -> None:
-    """Raises `FormatError` unless every index is in range and every value is defined before use."""
+def check_counts(nodes: int, values: int, symbols: int) -> None:
     for what, count, limit in (
-        ("nodes", len(graph.nodes), MAX_NODES),
-        ("values", len(graph.values), MAX_VALUES),
-        ("symbols", len(graph.symbols), MAX_SYMBOLS),
+        ("nodes", nodes, MAX_NODES),
+        ("values", values, MAX_VALUES),
+        ("symbols", symbols, MAX_SYMBOLS),
     ):
         if count > limit:
             raise FormatError(f"{WHAT} has {count:,} {what}; the limit is {limit:,}. Split it up.")
+
+
+def check_graph(graph: Graph) -> None:
+    """Raises `FormatError` unless every index is in range and every value is defined before use."""
+    check_counts(len(graph.nodes), len(graph.values), len(graph.symbols))
     for symbol in graph.symbols:
         if not 0 <= symbol.lower <= symbol.upper <= MAX_SIZE:
             raise damaged(f"size {symbol.name!r} has the bounds {symbol.lower} to {symbol.upper}")
@@ -60,7 +64,7 @@ def _check_shape(value: Value, symbol_count: int) -> None:
             valid = 0 <= size <= MAX_SIZE
         if not valid:
             raise damaged(f"{value.name!r} has the size {size}")
-    if math.prod(size for size in value.shape if isinstance(size, int)) > MAX_ELEMENTS:
+    if math.prod(size or 1 for size in value.shape if isinstance(size, int)) > MAX_ELEMENTS:
         raise damaged(f"{value.name!r} has more than {MAX_ELEMENTS:,} elements")
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import TypeVar
 
-from vkdelegate.errors import FormatError
+from vkdelegate.errors import FormatError, plain
 from vkdelegate.format import blob_layout as layout
 from vkdelegate.format import flatbuffer
-from vkdelegate.format.blob_checks import MAX_NESTING, WHAT, check_graph, damaged
+from vkdelegate.format.blob_checks import MAX_NESTING, WHAT, check_counts, check_graph, damaged
 from vkdelegate.format.blob_layout import GraphField, Kind, NodeField, SymbolField, ValueField
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.flatbuffer import Table
@@ -24,6 +24,7 @@ _UPGRADE = "Upgrade it with `pip install --upgrade vkdelegate`."
 def read_graph(data: memoryview | bytes) -> Graph:
     """The graph in a blob. Its structure is checked here, and its shapes when it is lowered."""
     root = flatbuffer.root(_body(memoryview(data)), layout.IDENTIFIER, WHAT)
+    check_counts(*map(root.length, (GraphField.NODES, GraphField.VALUES, GraphField.SYMBOLS)))
     graph = Graph(
         values=[_value(table) for table in root.tables(GraphField.VALUES)],
         nodes=[_node(table) for table in root.tables(GraphField.NODES)],
@@ -67,7 +68,7 @@ def _member(enum: type[Member], number: int) -> Member:
 
 def _symbol(table: Table) -> Symbol:
     return Symbol(
-        table.string(SymbolField.NAME),
+        plain(table.string(SymbolField.NAME)),
         table.scalar(SymbolField.LOWER, "q"),
         table.scalar(SymbolField.UPPER, "q"),
     )
@@ -76,7 +77,7 @@ def _symbol(table: Table) -> Symbol:
 def _value(table: Table) -> Value:
     stored = table.scalar(ValueField.STORED, "B", None)
     return Value(
-        name=table.string(ValueField.NAME),
+        name=plain(table.string(ValueField.NAME)),
         dtype=_member(DType, table.scalar(ValueField.DTYPE, "B")),
         shape=tuple(
             offset if symbol == layout.NO_SYMBOL else Extent(symbol, scale, offset)
@@ -92,11 +93,11 @@ def _node(table: Table) -> Node:
     entries = iter(table.structs(NodeField.ARGS, layout.ARGUMENT_LAYOUT))
     texts = table.strings(NodeField.TEXTS)
     return Node(
-        op=table.string(NodeField.OP),
+        op=plain(table.string(NodeField.OP)),
         args=tuple(_argument(entry, entries, texts, depth=0) for entry in entries),
         outputs=table.scalars(NodeField.OUTPUTS, "I"),
-        layer=table.string(NodeField.LAYER),
-        source=table.string(NodeField.SOURCE),
+        layer=plain(table.string(NodeField.LAYER)),
+        source=plain(table.string(NodeField.SOURCE)),
         half=table.scalar(NodeField.HALF, "?", False),
     )
 

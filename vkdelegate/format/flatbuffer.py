@@ -51,6 +51,9 @@ class Table:
         position = self._field(slot)
         return default if position is None else self._buffer.scalar(code, position)
 
+    def length(self, slot: int) -> int:
+        return self._vector(slot)[1]
+
     def scalars(self, slot: int, code: str) -> tuple[Any, ...]:
         return self._buffer.scalars(code, *self._vector(slot))
 

@@ -58,7 +58,9 @@ class Source:
 
 def _map(path: str) -> tuple[memoryview, os.stat_result]:
     try:
-        with open(path, "rb") as file:
+        # Opening a pipe would otherwise wait for a writer.
+        flags = getattr(os, "O_NONBLOCK", 0)
+        with open(path, "rb", opener=lambda name, mode: os.open(name, mode | flags)) as file:
             status = os.fstat(file.fileno())
             if not stat.S_ISREG(status.st_mode):
                 raise FormatError(f"{path} is not a regular file. Read it and pass its bytes.")

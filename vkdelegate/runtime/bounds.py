@@ -1,19 +1,22 @@
-"""Checks the shapes of a call's inputs against what the graph was exported for."""
+"""Checks the shapes of a call's inputs and results against what the graph declares."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from vkdelegate.errors import InputError
+from vkdelegate.errors import FormatError, InputError
 from vkdelegate.format.graph import Extent, Graph, Value
 
+Sizes = dict[int, int]  # the number that each symbol stands for in one call
 
-def check_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> None:
-    """`shapes` has an entry for each input. That of a size passed as a number is the number."""
+
+def check_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+    """`shapes` has an entry for each input. That of a number is empty."""
     seen: dict[int, tuple[int, str]] = {}
     for index, shape in zip(graph.inputs, shapes, strict=True):
         value = graph.values[index]
-        problem = f"Input {value.name!r} has shape {shape}, but the model takes {describe_shape(graph, value)}"
+        wanted = describe_shape(graph, value)
+        problem = f"Input {value.name!r} has shape {shape}, but the model takes {wanted}"
         if len(shape) != len(value.shape):
             raise InputError(f"{problem}.")
         for dim, (size, declared) in enumerate(zip(shape, value.shape, strict=True)):
@@ -35,6 +38,23 @@ def check_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> None:
                 raise InputError(
                     f"{problem}. Dimension {dim} must be {expected} to agree with {place}."
                 )
+    return {symbol: number for symbol, (number, _) in seen.items()}
+
+
+def check_result(graph: Graph, value: Value, shape: tuple[int, ...], sizes: Sizes) -> None:
+    """A size that is no simple function of the inputs' has a symbol of its own, and is free."""
+    fits = len(shape) == len(value.shape)
+    for size, declared in zip(shape, value.shape):
+        if not isinstance(declared, Extent):
+            fits &= size == declared
+        elif declared.symbol in sizes:
+            fits &= size == sizes[declared.symbol] * declared.scale + declared.offset
+    if not fits:
+        raise FormatError(
+            f"The model computes {value.name!r} with shape {shape}, but declares "
+            f"{describe_shape(graph, value)}. Either the file is damaged, or its export does not "
+            "hold for these input sizes. Export it again."
+        )
 
 
 def describe_shape(graph: Graph, value: Value) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.features import Features
@@ -10,18 +11,19 @@ from vkdelegate.ir.fusion import fuse
 from vkdelegate.ir.step import POINTWISE, Step
 from vkdelegate.ir.tensor import Place, Storage
 from vkdelegate.kernels.pointwise import choose_shader
+from vkdelegate.runtime import submissions
+from vkdelegate.runtime.guards import as_error, check_dispatch
 from vkdelegate.runtime.memory_plan import plan_memory
 from vkdelegate.runtime.nodes import DispatchNode
 from vkdelegate.runtime.schedule import schedule
-from vkdelegate.runtime.vk.commands import Commands, Launch
-from vkdelegate.runtime.vk.device import Device
-from vkdelegate.runtime.vk.memory import Allocation
-from vkdelegate.runtime.vk.pipelines import Pipeline
 
-Address = tuple[Allocation, int]
+if TYPE_CHECKING:  # only recording needs a Vulkan loader
+    from vkdelegate.runtime.vk.commands import Commands, Launch
+    from vkdelegate.runtime.vk.device import Device
+    from vkdelegate.runtime.vk.memory import Allocation
+    from vkdelegate.runtime.vk.pipelines import Pipeline
 
-# A driver's watchdog resets a device that spends seconds on one submission.
-_FLOPS_PER_CORE_AND_SUBMISSION = 4e9
+Address = tuple["Allocation", int]
 
 
 class ComputeGraph:
@@ -30,11 +32,17 @@ class ComputeGraph:
     def __init__(self, features: Features, steps: list[Step]) -> None:
         self._features = features
         self.fault_flag = Storage(DType.INT32, 1, Place.HOST)
-        fused = [
-            choose_shader(step, features) if step.shader == POINTWISE else step
-            for step in fuse(steps, features)
-        ]
-        self.waves = schedule([DispatchNode(step, features, self.fault_flag) for step in fused])
+        try:
+            fused = [
+                choose_shader(step, features) if step.shader == POINTWISE else step
+                for step in fuse(steps, features)
+            ]
+            nodes = [DispatchNode(step, features, self.fault_flag) for step in fused]
+        except Exception as error:
+            raise as_error(error, "the model's graph") from error
+        for node in nodes:
+            check_dispatch(node, features)
+        self.waves = schedule(nodes)
         self.nodes = [node for wave in self.waves for node in wave]
         self.memory = plan_memory(self.waves, features.max_allocation_bytes)
         self.storages = {
@@ -49,34 +57,39 @@ class ComputeGraph:
         timed: bool = False,
     ) -> list[Commands]:
         """The submissions that run the graph. With `timed`, each dispatch is a wave of its own."""
+        from vkdelegate.runtime.vk.commands import Commands
+
         addresses = {
             storage: (arenas[arena], offset)
             for storage, (arena, offset) in self.memory.places.items()
         }
         addresses.update(others)
-        pipelines = device.pipelines.get(node.pipeline_key for node in self.nodes)
-        launches = {
-            node: _launch(node, pipeline, addresses)
-            for node, pipeline in zip(self.nodes, pipelines, strict=True)
-        }
-        submissions = []
-        for waves in self._submissions([[node] for node in self.nodes] if timed else self.waves):
+        features = self._features
+        works = [submissions.work_of(node) for node in self.nodes]
+        counts = [1 if timed else submissions.slice_count(work, features) for work in works]
+        pipelines = device.pipelines.get(
+            node.pipeline_key._replace(sliced=True) if count > 1 else node.pipeline_key
+            for node, count in zip(self.nodes, counts, strict=True)
+        )
+        launches = {}
+        for node, pipeline, work, count in zip(self.nodes, pipelines, works, counts, strict=True):
+            launch = _launch(node, pipeline, addresses)
+            parts = submissions.sliced(launch, count) if count > 1 else (launch,)
+            launches[node] = [(part, work / count) for part in parts]
+        waves = [[node] for node in self.nodes] if timed else self.waves
+        recorded = []
+        for share in submissions.split(
+            [[part for node in wave for part in launches[node]] for wave in waves], features
+        ):
             commands = Commands(device)
-            commands.dispatch([[launches[node] for node in wave] for wave in waves], timed)
-            submissions.append(commands.finish())
-        return submissions
-
-    def _submissions(self, waves: list[list[DispatchNode]]) -> Iterator[list[list[DispatchNode]]]:
-        budget = self._features.cores * _FLOPS_PER_CORE_AND_SUBMISSION
-        start, work = 0, 0
-        for index, wave in enumerate(waves):
-            work += sum(node.step.flops for node in wave)
-            if work > budget or index == len(waves) - 1:
-                yield waves[start : index + 1]
-                start, work = index + 1, 0
+            commands.dispatch(share, timed)
+            recorded.append(commands.finish())
+        return recorded
 
 
 def _launch(node: DispatchNode, pipeline: Pipeline, addresses: Mapping[Storage, Address]) -> Launch:
+    from vkdelegate.runtime.vk.commands import Launch
+
     ranges = []
     for storage, start, end, _ in node.bindings:
         allocation, offset = addresses[storage]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from vkdelegate.errors import InputError
-from vkdelegate.format.graph import Graph, Role, Value
+from vkdelegate.errors import InputError, closed_error
+from vkdelegate.format.graph import Extent, Graph, Role, Value
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.runtime.bounds import check_shapes
 from vkdelegate.runtime.device_tensor import DeviceTensor
@@ -29,6 +30,12 @@ class Timing(NamedTuple):
     seconds: float
 
 
+class _Shaped(NamedTuple):
+    """Stands for an array in planning."""
+
+    shape: tuple[int, ...]
+
+
 class Delegate:
     """Inputs are arrays of exactly the declared types, device tensors, and numbers."""
 
@@ -43,10 +50,15 @@ class Delegate:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         # Calls take turns, so all plans share this memory.
         self._arenas: list[Allocation] = []
-        self._host = weights.device.memory.allocate(0, host=True)
+        self._host: Allocation | None = None
+        self._context = weights.device.context
+        self._closed = False
 
     def run(self, inputs: Sequence[Any], on_device: bool = False) -> list[Any]:
         with self._weights.lock:
+            if self._weights.calls is not None:
+                kept = [each.copy() if isinstance(each, np.ndarray) else each for each in inputs]
+                self._weights.calls.append((self, kept))
             plan = self.plan(inputs, on_device)
             if plan.caller_storages:
                 return self._run_borrowing(plan, inputs)
@@ -56,6 +68,18 @@ class Delegate:
                 plan.outputs[at] if array is None else array.copy()
                 for at, array in enumerate(recording.outputs)
             ]
+
+    def prepare(self) -> None:
+        """If only one set of input shapes is possible, does all that a first call would do."""
+        declared = [self.graph.values[index] for index in self.graph.inputs]
+        inputs = []
+        for value in declared:
+            shape = [size for size in value.shape if not isinstance(size, Extent)]
+            if value.role is Role.SCALAR or len(shape) != len(value.shape):
+                return
+            inputs.append(_Shaped(tuple(shape)))
+        with self._weights.lock:
+            self._record(self.plan(inputs), (), [])
 
     def plan(self, inputs: Sequence[Any], on_device: bool = False) -> Plan:
         key = (
@@ -77,7 +101,7 @@ class Delegate:
         with self._weights.lock:
             plan = self.plan(inputs, on_device)
             borrowed, _ = self._borrow(plan, inputs)
-            recording = plan.record(self._arenas, self._host, borrowed, timed=True)
+            recording = plan.record(*self._make_room(plan), borrowed, timed=True)
             runs = []
             for _ in range(repeats):
                 self._execute(plan, recording, inputs)
@@ -92,21 +116,24 @@ class Delegate:
 
     def close(self) -> None:
         with self._weights.lock:
+            self._closed = True
+            self._give_up_room()
             self._plans.clear()
-            self._arenas.clear()
-            self._host.free()
 
     def _describe(self, value: Any) -> Hashable:
         if isinstance(value, DeviceTensor):
             if value._device is not self._weights.device:
                 raise InputError(
-                    f"A device tensor is on {value._device.name}, not on this model's device. Move it with numpy()."
+                    f"A device tensor is on {value._device.name}, not on this model's device, or "
+                    "was made before that was lost. Make it again with this model's to_device()."
                 )
             return "device", value.shape, value._dtype
         # 0.0 and -0.0 are equal, as are 1 and True.
-        return value.shape if isinstance(value, np.ndarray) else repr(value)
+        return value.shape if isinstance(value, np.ndarray | _Shaped) else repr(value)
 
     def _make_plan(self, inputs: Sequence[Any], on_device: bool) -> Plan:
+        if self._closed:
+            raise closed_error()
         declared = [self.graph.values[index] for index in self.graph.inputs]
         if len(inputs) != len(declared):
             raise InputError(
@@ -115,35 +142,41 @@ class Delegate:
         lowered = [
             _placeholder(value, given) for value, given in zip(declared, inputs, strict=True)
         ]
-        shapes = [
-            each.shape if isinstance(each, Tensor) else (int(each),) * len(value.shape)
-            for value, each in zip(declared, lowered, strict=True)
-        ]
-        check_shapes(self.graph, shapes)
-        plan = Plan(self._lowering, self._weights, lowered, on_device)
-        self._make_room(plan)
-        return plan
+        shapes = [each.shape if isinstance(each, Tensor) else () for each in lowered]
+        sizes = check_shapes(self.graph, shapes)
+        return Plan(self._lowering, self._weights, lowered, sizes, on_device)
 
-    def _make_room(self, plan: Plan) -> None:
-        memory, sizes = self._weights.device.memory, plan.graph.memory.arenas
-        short = [
-            at
-            for at, size in enumerate(sizes)
-            if at >= len(self._arenas) or self._arenas[at].size < size
-        ]
-        if not short and self._host.size >= plan.host_bytes:
-            return
-        for other in self._plans.values():
-            other.recordings.clear()
-        for at in short:
-            self._arenas[at : at + 1] = [memory.allocate(sizes[at])]
-        if self._host.size < plan.host_bytes:
-            self._host = memory.allocate(plan.host_bytes, host=True)
+    def _make_room(self, plan: Plan) -> tuple[list[Allocation], Allocation]:
+        """The arenas and the host memory, grown to what this plan needs."""
+        needed, held = plan.graph.memory.arenas, [arena.size for arena in self._arenas]
+        sizes = [max(pair) for pair in zip_longest(needed, held, fillvalue=0)]
+        if self._host is not None and self._host.size >= plan.host_bytes and sizes == held:
+            return self._arenas, self._host
+        host_bytes = max(plan.host_bytes, self._host.size if self._host else 0)
+        self._give_up_room()  # first: the old and the new may not fit side by side
+        memory = self._weights.device.memory
+        arenas = memory.allocate_all(sizes, "The model's activations")
+        try:
+            self._host = memory.allocate(host_bytes, host=True)
+            self._arenas = arenas
+        except BaseException:
+            self._host = None
+            for arena in arenas:
+                arena.free()
+            raise
+        return arenas, self._host
+
+    def _give_up_room(self) -> None:
+        for plan in self._plans.values():
+            plan.recordings.clear()
+        held, self._host, self._arenas = [self._host, *self._arenas], None, []
+        for allocation in filter(None, held):
+            allocation.free()
 
     def _record(self, plan: Plan, key: Hashable, borrowed: list[Allocation]) -> Recording:
         if len(plan.recordings) >= _MOST_RECORDINGS:
             del plan.recordings[next(iter(plan.recordings))]
-        recording = plan.recordings[key] = plan.record(self._arenas, self._host, borrowed)
+        recording = plan.recordings[key] = plan.record(*self._make_room(plan), borrowed)
         return recording
 
     def _borrow(self, plan: Plan, inputs: Sequence[Any]) -> tuple[list[Allocation], list[Any]]:
@@ -168,15 +201,17 @@ class Delegate:
         ]
 
     def _execute(self, plan: Plan, recording: Recording, inputs: Sequence[Any]) -> None:
+        if self._context.troubled:  # an interrupted call may still be reading the inputs
+            self._context.recover()
         for at, array in recording.inputs:
             array[...] = inputs[at]
         fault = recording.fault
         if fault is not None:
             fault[0] = 0
-        self._host.flush()
+        recording.host.flush()
         for commands in recording.submissions:
             commands.run()
-        self._host.invalidate()
+        recording.host.invalidate()
         if fault is not None and fault[0]:
             raise InputError(f"The call failed: {plan.faults[fault[0] - 1]}.")
 
@@ -188,7 +223,7 @@ def _placeholder(declared: Value, given: Any) -> Lowered:
                 f"Input {declared.name!r} must be a number, not {type(given).__name__}."
             )
         return given
-    if not isinstance(given, np.ndarray | DeviceTensor):
+    if not isinstance(given, np.ndarray | DeviceTensor | _Shaped):
         raise InputError(f"Input {declared.name!r} must be a tensor, not {type(given).__name__}.")
     if isinstance(given, DeviceTensor) and given._dtype is not declared.dtype:
         raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -29,14 +29,16 @@ class Step:
 
 def foreign_operators(method: pte.Method) -> list[str]:
     """What in `method` only ExecuTorch's runtime can run."""
-    names = set()
+    return sorted(set(foreign_calls(method)))
+
+
+def foreign_calls(method: pte.Method) -> Iterator[str]:
     for call in method.instructions:
         if isinstance(call, pte.DelegateCall):
             if call.backend not in GRAPH_READERS:
-                names.add(f"the {call.backend} delegate")
+                yield f"the {call.backend} delegate"
         elif not _is_write_back(method, call):
-            names.add(call.operator)
-    return sorted(names)
+            yield call.operator
 
 
 def _is_write_back(method: pte.Method, call: pte.KernelCall) -> bool:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from vkdelegate.errors import closed_error
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph
 from vkdelegate.runtime.interpreter import Interpreter, foreign_operators
-from vkdelegate.runtime.method import Method, Runner, closed_error
+from vkdelegate.runtime.method import Method, Runner
 from vkdelegate.runtime.model_file import ModelFile
 from vkdelegate.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from vkdelegate.bridge.runner import NativeProgram
+    from vkdelegate.runtime.delegate import Delegate
 
 
 class LoadedFile:
@@ -43,6 +45,7 @@ class LoadedFile:
         return self._file
 
     def method(self, name: str | None) -> Method:
+        self.device.check()
         with self._lock:
             plan = self.file.method(name)
             if plan.name not in self._methods:
@@ -54,7 +57,18 @@ class LoadedFile:
                 self._cleanup.callback(self._methods[plan.name].close)
             return self._methods[plan.name]
 
+    @contextmanager
+    def watching(self) -> Iterator[list[tuple[Delegate, list[Any]]]]:
+        """Collects each delegate call that is made inside, with a copy of its inputs."""
+        with self._lock:
+            self._weights.calls = []
+            try:
+                yield self._weights.calls
+            finally:
+                self._weights.calls = None
+
     def reset_state(self) -> None:
+        self.device.check()
         with self._lock:
             if self._file is None:
                 raise closed_error()
@@ -64,6 +78,8 @@ class LoadedFile:
                 self._native.reset_state()
 
     def close(self) -> None:
+        if self.device.context.forked:  # all of it is the parent's
+            return
         with self._lock:
             self._file = self._native = None
             self._buffers.clear()
@@ -79,6 +95,7 @@ class LoadedFile:
             for position, graph in graphs.items():
                 delegates[position] = Delegate(graph, self._weights)
                 made.callback(delegates[position].close)
+                delegates[position].prepare()
             runner = Interpreter(plan, graphs, delegates, self.file.named_data, self._buffers)
             self._cleanup.push(made.pop_all())
         return runner

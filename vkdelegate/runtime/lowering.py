@@ -6,16 +6,19 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from vkdelegate.errors import FormatError, UnsupportedError
+from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
-from vkdelegate.format.graph import Graph, Node, Ref
+from vkdelegate.format.graph import Graph, Node, Ref, Role
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.features import Features
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.kernels.pointwise import copy_words
 from vkdelegate.ops import OPERATORS
 from vkdelegate.ops.table import apply
+from vkdelegate.runtime.bounds import Sizes, check_result
+from vkdelegate.runtime.guards import BoundedBuilder, as_error, check_shape
 from vkdelegate.runtime.rewrites.attention import AttentionMatcher
+from vkdelegate.runtime.rewrites.norms import recognize_norms
 from vkdelegate.runtime.rewrites.projections import merge_projections
 
 Lowered: TypeAlias = "Tensor | int | float | bool"
@@ -31,30 +34,47 @@ class Lowering:
                 f"This release of vkdelegate lacks the operators {', '.join(unknown)}. Upgrade it."
             )
         self._graph, self._resident = graph, resident
-        self._nodes = merge_projections(graph.nodes, resident, features)
+        try:
+            self._nodes = merge_projections(recognize_norms(graph), resident, features)
+        except Exception as error:
+            raise as_error(error, "the model's graph") from error
         uses = Counter(index for node in graph.nodes for index in node.inputs())
         uses.update([*graph.outputs, *(new for _, new in graph.updates)])
         self._wanted = [[uses[index] > 0 for index in node.outputs] for node in self._nodes]
         self._replaced = {new: state for state, new in graph.updates if uses[state] == 1}
 
     def lower(
-        self, builder: Builder, inputs: Sequence[Lowered], output_place: Place
+        self, builder: BoundedBuilder, inputs: Sequence[Lowered], sizes: Sizes, output_place: Place
     ) -> list[Lowered]:
         graph = self._graph
         values: dict[int, Any] = dict(self._resident)
-        builder.layer = "input"
-        for index, given in zip(graph.inputs, inputs, strict=True):
-            on_host = isinstance(given, Tensor) and given.storage.place is Place.HOST
-            values[index] = builder.copy(given) if on_host and isinstance(given, Tensor) else given
         matcher = AttentionMatcher()
-        for node, wanted in zip(self._nodes, self._wanted, strict=True):
-            builder.wanted = wanted
-            self._lower_node(builder, node, values, matcher)
-        builder.layer, builder.half, builder.expendable = "output", False, None
-        outputs = [_deliver(builder, values[index], output_place) for index in graph.outputs]
-        builder.layer = "state"
-        _update(builder, [(values[state], values[new]) for state, new in graph.updates])
+        where = "the model's inputs"
+        try:
+            builder.layer = "input"
+            for index, given in zip(graph.inputs, inputs, strict=True):
+                values[index] = given
+                if isinstance(given, Tensor) and given.storage.place is Place.HOST:
+                    values[index] = builder.copy(given)
+            for node, wanted in zip(self._nodes, self._wanted, strict=True):
+                where = f"{node.op} in {node.layer}" if node.layer else node.op
+                builder.wanted, builder.first_step = wanted, len(builder.steps)
+                self._lower_node(builder, node, values, matcher)
+            where = "the model's results"
+            self._check_results(values, sizes)
+            builder.layer, builder.half, builder.expendable = "output", False, None
+            outputs = [_deliver(builder, values[index], output_place) for index in graph.outputs]
+            builder.layer = "state"
+            _update(builder, [(values[state], values[new]) for state, new in graph.updates])
+        except Exception as error:
+            raise as_error(error, where) from error
         return outputs
+
+    def _check_results(self, values: dict[int, Any], sizes: Sizes) -> None:
+        graph = self._graph
+        for declared, index in (*zip(graph.outputs, graph.outputs), *graph.updates):
+            if graph.values[declared].role is not Role.SCALAR:
+                check_result(graph, graph.values[declared], values[index].shape, sizes)
 
     def _lower_node(
         self, builder: Builder, node: Node, values: dict[int, Any], matcher: AttentionMatcher
@@ -62,25 +82,25 @@ class Lowering:
         builder.layer, builder.half, builder.created = node.layer, node.half, []
         state = self._replaced.get(node.outputs[0]) if node.outputs else None
         builder.expendable = None if state is None else values[state]
-        where = f"{node.op} in {node.layer}" if node.layer else node.op
         arguments = _resolve(node.args, values)
-        try:
-            fused = matcher.replacement(builder, node.op, arguments)
-            results = apply(builder, node.op, arguments) if fused is None else [fused]
-        except UnsupportedError as error:
-            raise UnsupportedError(f"Cannot run {where} on these inputs: {error}.") from None
+        fused = matcher.replacement(builder, node.op, arguments)
+        results = apply(builder, node.op, arguments) if fused is None else [fused]
         if len(results) != len(node.outputs):
-            raise FormatError(
-                f"{where} gives {len(results)} results, but the file expects {len(node.outputs)}."
-            )
+            raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
         if fused is None and results:
             matcher.observe(node.op, arguments, results[0])
         for index, result, wanted in zip(node.outputs, results, builder.wanted, strict=True):
             values[index] = result
-            if not wanted or not isinstance(result, Tensor):
+            if not wanted:
                 continue
-            if result.dtype is not (declared := self._graph.values[index].dtype):
-                raise FormatError(f"{where} gives {result.dtype}, but the file expects {declared}.")
+            declared = self._graph.values[index]
+            if declared.role is Role.SCALAR:
+                if not isinstance(result, int | float):
+                    raise TypeError(f"it gives {result!r}, not a number")
+                continue
+            if not isinstance(result, Tensor) or result.dtype is not declared.dtype:
+                raise TypeError(f"it gives {result!r}, not a tensor of {declared.dtype}")
+            check_shape(result.shape)
             if (
                 node.half
                 and result.storage.dtype is DType.FLOAT32

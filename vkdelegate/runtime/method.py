@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from vkdelegate.errors import Error, InputError
+from vkdelegate.errors import InputError, OutOfMemoryError, closed_error
 from vkdelegate.format import pte
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.tree import Kind
@@ -55,7 +55,7 @@ class Method:
     ) -> None:
         self.signature = signature
         self._runner: Runner | None = runner
-        self._device = device
+        self._device, self._context = device, device.context
         self._lock = lock
         self._shortcut = _find_shortcut(plan, signature, runner)
 
@@ -65,20 +65,24 @@ class Method:
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = self.signature.bind(args, kwargs)
         shortcut = self._shortcut
-        if shortcut is not None:
-            for value, dtype in zip(given, shortcut.dtypes):
-                if type(value) is not _ARRAY or value.dtype is not dtype:
-                    break
-            else:
-                with self._lock:
-                    if self._runner is None:  # closed by another thread, just now
-                        raise closed_error()
-                    results = shortcut.delegate.run(shortcut.arguments(given))
-                return shortcut.output(results)
-        return self.signature.output_tree.build(iter(self.run(given)))
+        try:
+            if shortcut is not None and not self._context.troubled:
+                for value, dtype in zip(given, shortcut.dtypes):
+                    if type(value) is not _ARRAY or value.dtype is not dtype:
+                        break
+                else:
+                    with self._lock:
+                        if self._runner is None:  # closed by another thread, just now
+                            raise closed_error()
+                        results = shortcut.delegate.run(shortcut.arguments(given))
+                    return shortcut.output(results)
+            return self.signature.output_tree.build(iter(self.run(given)))
+        except MemoryError as error:
+            raise OutOfMemoryError(f"The host ran out of memory during the call: {error}") from None
 
     def run(self, given: Sequence[Any]) -> list[Any]:
         """One result for each of the signature's outputs, from one value for each input."""
+        self._device.check()  # before the lock, which a forked child may find held for good
         signature = self.signature
         inputs = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
         on_device = DeviceTensor in map(type, inputs)
@@ -102,10 +106,6 @@ class Method:
             return result if is_there else upload(self._device, result, _DEVICE_TYPES[dtype])
         wrap = conversion.to_torch if as_torch else conversion.to_numpy
         return wrap(conversion.on_host(result), dtype)
-
-
-def closed_error() -> Error:
-    return Error("This model is closed. Load it again.")
 
 
 def to_device(device: Device, value: Any) -> DeviceTensor:

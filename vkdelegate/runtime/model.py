@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from vkdelegate.errors import plain
 from vkdelegate.format.source import PathOrBytes
 from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.loaded_file import LoadedFile
@@ -19,6 +20,7 @@ def load(
     device: int | str | None = None,
     method: str | None = None,
     data: PathOrBytes | Sequence[PathOrBytes] | None = None,
+    verify_weights: bool = False,
 ) -> Model:
     """Loads an ExecuTorch program onto a Vulkan device.
 
@@ -29,9 +31,14 @@ def load(
         method: the method that calling the model runs. By default `forward`, or the only one.
         data: the .ptd file or files that hold its weights. By default, if the program lacks any
             weights, the .ptd of the same name beside it.
+        verify_weights: whether to check every weight against its checksum, which reads them twice.
     """
     several: Any = data if isinstance(data, (list, tuple)) else [] if data is None else [data]
-    loaded = LoadedFile(ModelFile(source, several), device)
+    return open_model(ModelFile(source, several, verify_weights), device, method)
+
+
+def open_model(file: ModelFile, device: int | str | None, method: str | None) -> Model:
+    loaded = LoadedFile(file, device)
     try:
         return Model(loaded, loaded.method(method))
     except BaseException:
@@ -98,4 +105,4 @@ class Model:
         return reload, (file.source.reference(),)
 
     def __repr__(self) -> str:
-        return f"<vkdelegate.Model {self._method.signature.describe()} on {self.device}>"
+        return plain(f"<vkdelegate.Model {self._method.signature.describe()} on {self.device}>")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from vkdelegate.errors import FormatError, InputError
-from vkdelegate.format import blob, pte
+from vkdelegate.format import blob, bundle, pte
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.source import PathOrBytes, Source
 
@@ -36,8 +37,12 @@ class NamedData(Mapping[str, memoryview]):
 
 
 class ModelFile:
-    def __init__(self, model: PathOrBytes, data: Sequence[PathOrBytes] = ()) -> None:
+    def __init__(
+        self, model: PathOrBytes, data: Sequence[PathOrBytes] = (), verify_weights: bool = False
+    ) -> None:
+        self._verifies = verify_weights
         self.source = Source(model)
+        self.test_cases = bundle.unpack(self.source)
         program = pte.read_program(self.source)
         self.methods = program.methods
         self.named_data = NamedData()
@@ -81,6 +86,18 @@ class ModelFile:
                 f"{len(missing)} of the model's weights, such as {min(missing)!r}, are not in "
                 f"{searched}. Pass the .ptd file that was exported with it, as `data=` or --data."
             )
+        for graph in graphs.values() if self._verifies else ():
+            self._verify(graph)
+
+    def _verify(self, graph: Graph) -> None:
+        """A weight's key is the start of its SHA-256, and the graph's checksum covers the key."""
+        names = {value.data_key: value.name for value in graph.values if value.data_key}
+        for key, name in names.items():
+            if hashlib.sha256(self.named_data[key]).hexdigest()[:32] != key:
+                raise FormatError(
+                    f"The weight {name!r} does not match its checksum. Unless another backend "
+                    "wrote it, the file is damaged: copy or export it again."
+                )
 
     def _add_data(self, given: PathOrBytes) -> None:
         source = Source(given)

@@ -12,7 +12,7 @@ from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
 from vkdelegate.ir.routines import LinkedChains, Window
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Place, Storage, ceil_div
-from vkdelegate.runtime.vk.pipelines import PipelineKey
+from vkdelegate.runtime.vk.pipeline_key import PipelineKey
 
 _LOCAL_SIZE_ID = 91  # see glsl/lib/common.glsl
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Storage, Tensor, round_up
+from vkdelegate.runtime.bounds import Sizes
 from vkdelegate.runtime.compute_graph import Address, ComputeGraph
+from vkdelegate.runtime.guards import BoundedBuilder
 from vkdelegate.runtime.lowering import Lowered, Lowering
 from vkdelegate.runtime.vk.commands import Commands
 from vkdelegate.runtime.vk.memory import Allocation
@@ -22,6 +23,7 @@ class Recording:
     """A plan tied to actual memory. The arrays are views of the mapped inputs and outputs."""
 
     submissions: list[Commands]
+    host: Allocation
     inputs: list[tuple[int, NDArray[Any]]]
     outputs: list[NDArray[Any] | None]
     fault: NDArray[Any] | None
@@ -29,15 +31,20 @@ class Recording:
 
 class Plan:
     def __init__(
-        self, lowering: Lowering, weights: Weights, inputs: Sequence[Lowered], on_device: bool
+        self,
+        lowering: Lowering,
+        weights: Weights,
+        inputs: Sequence[Lowered],
+        sizes: Sizes,
+        on_device: bool,
     ) -> None:
         self._weights = weights
-        builder = Builder(weights.device.features, weights.prepacks)
+        builder = BoundedBuilder(weights.device.features, weights.prepacks)
         self.inputs = inputs
-        self.outputs = lowering.lower(builder, inputs, Place.CALLER if on_device else Place.HOST)
+        place = Place.CALLER if on_device else Place.HOST
+        self.outputs = lowering.lower(builder, inputs, sizes, place)
         self.faults = builder.faults
         self.graph = ComputeGraph(builder.features, builder.steps)
-        weights.require(self.graph.storages)
         self.recordings: dict[Hashable, Recording] = {}
 
         storages = [each.storage for each in (*inputs, *self.outputs) if isinstance(each, Tensor)]
@@ -57,6 +64,7 @@ class Plan:
         timed: bool = False,
     ) -> Recording:
         """`borrowed` is the memory of the device tensors: the inputs, then the outputs."""
+        self._weights.require(self.graph.storages)
         resident = self._weights.resident
         addresses: dict[Storage, Address] = {
             each: (resident[each], 0) for each in self.graph.storages if each in resident
@@ -77,6 +85,7 @@ class Plan:
         flag = self.graph.fault_flag
         return Recording(
             self.graph.record(self._weights.device, arenas, addresses, timed),
+            host,
             [(at, array) for at, array in enumerate(map(mapped, self.inputs)) if array is not None],
             [mapped(output) for output in self.outputs],
             mapped(Tensor(flag, flag.dtype, (1,))) if flag in self.graph.storages else None,

@@ -180,6 +180,13 @@ class Signature:
             raise self._bad_call(f"got the unknown or repeated {sorted(set(kwargs) - expected)}")
         return leaves
 
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The reverse of `bind`."""
+        rest = iter(leaves)
+        values = [parameter.tree.build(rest) for parameter in self._parameters]
+        count = self._positional_count
+        return values[:count], {p.name: v for p, v in zip(self._parameters[count:], values[count:])}
+
     def _bad_call(self, cause: str) -> InputError:
         return InputError(f"The call {cause}. The model takes {self.describe()}.")
 

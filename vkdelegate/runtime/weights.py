@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import ExitStack
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.errors import FormatError
+from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role, Value
 from vkdelegate.ir.builder import Prepacks
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.runtime.compute_graph import ComputeGraph
 from vkdelegate.runtime.nodes import PrepackNode
+from vkdelegate.runtime.progress import Progress
 from vkdelegate.runtime.vk import staging
 from vkdelegate.runtime.vk.device import Device
 from vkdelegate.runtime.vk.memory import Allocation
@@ -30,6 +34,7 @@ class Weights:
         self.prepacks = Prepacks()
         self.lock = threading.RLock()  # held for each call, since methods share state
         self.resident: dict[Storage, Allocation] = {}
+        self.calls: list[tuple[Any, list[Any]]] | None = None  # tools collect delegate calls here
         self._named_data = named_data
         self._storages: dict[Hashable, Storage] = {}
         self._keys: dict[Storage, str] = {}
@@ -44,10 +49,10 @@ class Weights:
         is_state = value.role is Role.STATE
         storage = Storage(stored, prod(shape), Place.STATE if is_state else Place.WEIGHT)
         identity = value.name if is_state else (value.data_key, stored, storage.count)
-        shared = self._storages.setdefault(identity, storage)
-        if shared is storage and (value.data_key or not is_state):
+        if identity not in self._storages and (value.data_key or not is_state):
             self._check_data(value, storage)
             self._keys[storage] = value.data_key
+        shared = self._storages.setdefault(identity, storage)
         if shared.count != storage.count or shared.dtype.is_float != stored.is_float:
             raise FormatError(f"The file's methods disagree about the state {value.name!r}.")
         return Tensor(shared, value.dtype, shape)
@@ -66,6 +71,9 @@ class Weights:
             raise FormatError(
                 f"The file is damaged: {value.name!r} has {found} bytes, not {needed}."
             )
+        if storage.dtype is DType.BOOL:  # operators count on these, and turn them into indices
+            if np.frombuffer(self._named_data[value.data_key], np.uint8).max(initial=0) > 1:
+                raise FormatError(f"The file is damaged: {value.name!r} is not all 0 and 1.")
 
     def require(self, storages: Iterable[Storage]) -> None:
         """Puts these weights and this state on the device, unless they are there already."""
@@ -74,37 +82,61 @@ class Weights:
             for each in storages
             if each.place in (Place.WEIGHT, Place.STATE) and each not in self.resident
         ]
-        self.resident |= self._make(missing)
+        if missing:
+            with Progress(self._bytes_to_read(missing)) as progress, ExitStack() as undo:
+                self.resident |= self._make(missing, progress, undo)
+                undo.pop_all()
 
-    def _make(self, storages: list[Storage]) -> dict[Storage, Allocation]:
-        made = {storage: self.device.memory.allocate(storage.byte_size) for storage in storages}
+    def _bytes_to_read(self, storages: list[Storage]) -> int:
+        waiting, seen, total = storages.copy(), set(storages), 0
+        while waiting:
+            storage = waiting.pop()
+            total += storage.byte_size if storage in self._keys else 0
+            sources = PrepackNode(storage, self.prepacks.steps.get(storage, [])).sources() - seen
+            seen |= sources
+            waiting += [source for source in sources if source not in self.resident]
+        return total
+
+    def _allocate(self, sizes: list[int], purpose: str, held: ExitStack) -> list[Allocation]:
+        allocations = self.device.memory.allocate_all(sizes, purpose)
+        for allocation in allocations:
+            held.callback(allocation.free)
+        return allocations
+
+    def _make(
+        self, storages: list[Storage], progress: Progress, held: ExitStack
+    ) -> dict[Storage, Allocation]:
+        """Closing `held` frees the results."""
+        sizes = [storage.byte_size for storage in storages]
+        made = dict(zip(storages, self._allocate(sizes, "The model's weights", held), strict=True))
         steps = self.prepacks.steps
-        staging.upload(
-            self.device, [(self._bytes(each), made[each]) for each in storages if each not in steps]
-        )
-        # Recipes are listed in the order in which they were met, so each follows its sources.
-        batch: list[PrepackNode] = []
         done = {each: made[each] for each in storages if each not in steps}
+        transfers = [(self._bytes(each), memory) for each, memory in done.items()]
+        staging.upload(self.device, transfers, progress.advance)
+        # Recipes are listed in the order in which they were met, so each follows its sources.
         derived = [PrepackNode(each, steps[each]) for each in steps if each in made]
+        batch: list[PrepackNode] = []
         size = 0
         for node in derived:
             batch.append(node)
-            size += node.result.byte_size
+            size += max(node.result.byte_size, sum(each.byte_size for each in node.sources()))
             done[node.result] = made[node.result]
             if size >= _PREPACK_BATCH_BYTES or node is derived[-1]:
-                self._prepack(batch, self.resident | done)
+                self._prepack(batch, self.resident | done, progress)
                 batch, size = [], 0
         return made
 
-    def _prepack(self, nodes: list[PrepackNode], present: dict[Storage, Allocation]) -> None:
+    def _prepack(
+        self, nodes: list[PrepackNode], present: dict[Storage, Allocation], progress: Progress
+    ) -> None:
         sources = dict.fromkeys(source for node in nodes for source in node.sources())
-        present |= self._make([source for source in sources if source not in present])
         graph = ComputeGraph(self.device.features, [step for node in nodes for step in node.steps])
-        arenas = [self.device.memory.allocate(size) for size in graph.memory.arenas]
-        for commands in graph.record(
-            self.device, arenas, {storage: (memory, 0) for storage, memory in present.items()}
-        ):
-            commands.run()
+        with ExitStack() as held:
+            present |= self._make([each for each in sources if each not in present], progress, held)
+            arenas = self._allocate(graph.memory.arenas, "Weights that are being packed", held)
+            addresses = {storage: (memory, 0) for storage, memory in present.items()}
+            for commands in graph.record(self.device, arenas, addresses):
+                commands.run()
 
     def _bytes(self, storage: Storage) -> NDArray[np.uint8] | None:
         return (
@@ -124,5 +156,6 @@ class Weights:
 
     def close(self) -> None:
         with self.lock:
-            self.resident.clear()
+            while self.resident:
+                self.resident.popitem()[1].free()
             self._named_data = {}

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from vkdelegate.errors import DeviceError
-from vkdelegate.runtime.vk.api import NULL, Handle, call, create, ffi, lib, vk
+from vkdelegate.runtime.vk.api import NULL, Handle, call, ffi, lib, vk
+from vkdelegate.runtime.vk.context import Owned
 from vkdelegate.runtime.vk.device import Device
 from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.vk.pipelines import Pipeline
@@ -28,20 +27,21 @@ _AT_THE_END = vk.VkMemoryBarrier(
 
 class Launch(NamedTuple):
     pipeline: Pipeline
-    ranges: list[
-        tuple[Handle, int, int]
-    ]  # buffer, offset and size for each of the pipeline's slots
+    ranges: list[tuple[Handle, int, int]]  # a buffer, an offset and a size for each slot
     push_constants: bytes
     grid: tuple[int, int]
+    base: tuple[int, int] | None = None  # the first group, where this is a slice of a grid
 
 
 class Commands:
     """One submission. What it writes is visible to the host and to every later submission."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
-        self._owned = ExitStack()
-        self.close = weakref.finalize(self, self._owned.close)
+        device.check()
+        self._device, self._context = device, device.context
+        owned = Owned(device.context)
+        self._own, self.close = owned.create, owned.close
+        self._pipelines: list[Pipeline] = []  # they must outlive the recording
         self._timestamps: Handle = None
         self._timestamp_count = 0
         pool = self._own(
@@ -50,17 +50,12 @@ class Commands:
         self._fence = ffi.new("VkFence*", self._own("Fence", vk.VkFenceCreateInfo()))
         buffers = ffi.new("VkCommandBuffer*")
         info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
-        call("vkAllocateCommandBuffers", device.handle, ffi.addressof(info), buffers)
+        call("vkAllocateCommandBuffers", self._context.handle, ffi.addressof(info), buffers)
         self._buffer = buffers[0]
         self._submit_info = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
         self._submission = ffi.addressof(self._submit_info)
         begin = vk.VkCommandBufferBeginInfo()
         call("vkBeginCommandBuffer", self._buffer, ffi.addressof(begin))
-
-    def _own(self, kind: str, info: object) -> Handle:
-        handle = create(kind, self._device.handle, info)
-        self._owned.callback(getattr(lib, f"vkDestroy{kind}"), self._device.handle, handle, NULL)
-        return handle
 
     def copy(
         self,
@@ -75,8 +70,8 @@ class Commands:
         )
         lib.vkCmdCopyBuffer(self._buffer, source.block.buffer, target.block.buffer, 1, region)
 
-    def clear(self, target: Allocation) -> None:
-        lib.vkCmdFillBuffer(self._buffer, target.block.buffer, target.offset, target.size, 0)
+    def fill(self, target: Allocation, word: int = 0) -> None:
+        lib.vkCmdFillBuffer(self._buffer, target.block.buffer, target.offset, target.size, word)
 
     def dispatch(self, waves: Sequence[Sequence[Launch]], timed: bool = False) -> None:
         """Records waves of independent launches, with a barrier between one wave and the next."""
@@ -93,15 +88,18 @@ class Commands:
                 lib.vkCmdPipelineBarrier(
                     buffer, _COMPUTE, _COMPUTE, 0, 1, between, 0, NULL, 0, NULL
                 )
-            for pipeline, _, pushed, grid in wave:
+            for pipeline, _, pushed, grid, base in wave:
                 if pipeline is not bound:
                     lib.vkCmdBindPipeline(buffer, point, pipeline.handle)
-                    bound = pipeline
+                    self._pipelines.append(bound := pipeline)
                 lib.vkCmdBindDescriptorSets(
                     buffer, point, pipeline.layout, 0, 1, sets + position, 0, NULL
                 )
                 lib.vkCmdPushConstants(buffer, pipeline.layout, stage, 0, len(pushed), pushed)
-                lib.vkCmdDispatch(buffer, *grid, 1)
+                if base is None:
+                    lib.vkCmdDispatch(buffer, *grid, 1)
+                else:
+                    lib.vkCmdDispatchBase(buffer, *base, 0, *grid, 1)
                 position += 1
             if timed:
                 lib.vkCmdWriteTimestamp(buffer, _COMPUTE, self._timestamps, index + 1)
@@ -118,7 +116,7 @@ class Commands:
         layouts = [launch.pipeline.set_layout for launch in launches]
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
         sets = ffi.new("VkDescriptorSet[]", len(launches))
-        call("vkAllocateDescriptorSets", self._device.handle, ffi.addressof(info), sets)
+        call("vkAllocateDescriptorSets", self._context.handle, ffi.addressof(info), sets)
         targets = [
             (sets[at], slot) for at, launch in enumerate(launches) for slot in launch.pipeline.slots
         ]
@@ -128,7 +126,7 @@ class Commands:
             for at, target in enumerate(targets)
         ]
         lib.vkUpdateDescriptorSets(
-            self._device.handle, len(writes), ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL
+            self._context.handle, len(writes), ffi.new("VkWriteDescriptorSet[]", writes), 0, NULL
         )
         return sets
 
@@ -148,7 +146,7 @@ class Commands:
         return self
 
     def run(self) -> None:
-        self._device.execute(self._submission, self._fence)
+        self._context.execute(self._submission, self._fence)
 
     def wave_seconds(self) -> list[float]:
         """How long each wave took in the last run of a timed recording."""
@@ -159,7 +157,7 @@ class Commands:
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         call(
             "vkGetQueryPoolResults",
-            self._device.handle,
+            self._context.handle,
             self._timestamps,
             0,
             count,

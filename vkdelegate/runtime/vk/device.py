@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import os
 import threading
-from time import perf_counter
 from typing import Any
 
-from vkdelegate.errors import DeviceError, DeviceLostError
+from vkdelegate.errors import DeviceError
 from vkdelegate.ir.features import LEVELS
 from vkdelegate.runtime.vk import physical as offers
-from vkdelegate.runtime.vk.api import Handle, chained, check, create, ffi, lib, vk
+from vkdelegate.runtime.vk.api import chained, vk
+from vkdelegate.runtime.vk.context import Context, release_overdue
 from vkdelegate.runtime.vk.instance import choose_device
 from vkdelegate.runtime.vk.memory import Allocator
 from vkdelegate.runtime.vk.pipelines import Pipelines
-
-# A blocking wait wakes up to 0.2 ms late, so short work is polled for.
-_POLL_SECONDS = 0.005
-_BLOCK_NANOSECONDS = 50_000_000
 
 _open: dict[tuple[int, str], Device] = {}
 _open_lock = threading.Lock()
@@ -33,7 +29,10 @@ def open_device(selector: int | str | None = None) -> Device:
     physical = choose_device(selector)
     with _open_lock:
         key = (physical.index, level)
-        if key not in _open or _open[key].lost:
+        release_overdue()
+        if key in _open and _open[key].context.loss:
+            del _open[key]  # first, so that its memory is free for the next
+        if key not in _open:
             _open[key] = Device(physical, level)
         return _open[key]
 
@@ -43,16 +42,16 @@ class Device:
         self.physical = physical
         self.name = physical.name
         self.features = physical.features.restricted(level)
-        self.lost = False
-        self.handle = self._create()
-        queue = ffi.new("VkQueue*")
-        lib.vkGetDeviceQueue(self.handle, physical.queue_family, 0, queue)
-        self._queue = queue[0]
-        self._queue_lock = threading.Lock()
-        self.memory = Allocator(self.handle, physical)
-        self.pipelines = Pipelines(self.handle, physical.cache_id)
+        self.context = self._create()
+        self.memory = Allocator(self.context)
+        self.pipelines = Pipelines(self.context)
 
-    def _create(self) -> Handle:
+    def check(self) -> None:
+        """Comes before any use. Raises if the device is lost or belongs to a parent process."""
+        if self.context.troubled:
+            self.context.recover()
+
+    def _create(self) -> Context:
         needed: dict[str, Any] = {}
         extensions = list(self.physical.extensions & {"VK_KHR_portability_subset"})
         if self.features.subgroup_size:
@@ -68,30 +67,4 @@ class Device:
         ]
         info = vk.VkDeviceCreateInfo(pQueueCreateInfos=queues, ppEnabledExtensionNames=extensions)
         info.pNext = chained(*structs)
-        return create("Device", self.physical.handle, info)
-
-    def execute(self, submission: Any, fence: Any) -> None:
-        """Submits work and returns once it is done. `fence` points to an unsignalled fence."""
-        try:
-            with self._queue_lock:
-                check("vkQueueSubmit", lib.vkQueueSubmit(self._queue, 1, submission, fence[0]))
-            try:
-                self._wait(fence)
-            except KeyboardInterrupt:
-                # The GPU still uses memory that the caller is about to reuse or free.
-                self._wait(fence)
-                raise
-            finally:
-                check("vkResetFences", lib.vkResetFences(self.handle, 1, fence))
-        except DeviceLostError:
-            self.lost = True
-            raise
-
-    def _wait(self, fence: Any) -> None:
-        status, handle, polled = lib.vkGetFenceStatus, self.handle, fence[0]
-        deadline = perf_counter() + (0 if self.physical.kind == "software" else _POLL_SECONDS)
-        while (result := status(handle, polled)) > 0 and perf_counter() < deadline:
-            pass
-        while result > 0:
-            result = lib.vkWaitForFences(handle, 1, fence, 1, _BLOCK_NANOSECONDS)
-        check("vkWaitForFences", result)
+        return Context(self.physical, info)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from functools import cache
+from contextlib import ExitStack
 from typing import Any
 
-from vkdelegate.errors import DeviceError
+from vkdelegate.errors import DeviceError, OutOfMemoryError
 from vkdelegate.runtime.vk.api import (
     INSTALL_HINT,
     NULL,
     Handle,
     check,
-    create,
     ffi,
     lib,
     listing,
@@ -29,17 +28,36 @@ _PORTABILITY = "VK_KHR_portability_enumeration"
 validation_messages: list[str] = []
 """What the validation layer has reported, when `VKDELEGATE_VALIDATE` is set."""
 
+# GPU-assisted validation announces which features it turns on, and that it is slow.
+_NOTICES = ("WARNING-Setting-Limit-Adjusted", "VALIDATION-SETTINGS")
+
 _lock = threading.Lock()
+_devices: list[PhysicalDevice] = []
+_process: int | None = None  # the one that started the driver
 
 
 def is_validating() -> bool:
     return os.environ.get("VKDELEGATE_VALIDATE", "0") not in ("", "0")
 
 
+def check_process() -> None:
+    """A child of `fork` has its parent's handles, but none of the driver's threads."""
+    if _process not in (None, os.getpid()):
+        raise DeviceError(
+            "This process was forked from one that had already used Vulkan, and drivers do not "
+            "survive that. Start workers with the 'spawn' method, or fork before the first load."
+        )
+
+
 def list_devices() -> list[PhysicalDevice]:
     """The devices that offer Vulkan 1.1 and a compute queue."""
+    global _process
+    check_process()
     with _lock:
-        return list(_devices())
+        if not _devices:
+            _process = os.getpid()
+            _devices.extend(_find_devices())
+        return list(_devices)
 
 
 def choose_device(selector: int | str | None = None) -> PhysicalDevice:
@@ -59,15 +77,23 @@ def choose_device(selector: int | str | None = None) -> PhysicalDevice:
     return min(matches, key=lambda device: list(KINDS.values()).index(device.kind))
 
 
-@cache
-def _devices() -> tuple[PhysicalDevice, ...]:
-    instance = _create_instance()
-    try:
-        handles = listing("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, instance)
-    except DeviceError:  # how the loader says that none of its drivers found hardware
-        handles = []
-    found = (describe(instance, handle, index) for index, handle in enumerate(handles))
-    return tuple(device for device in found if device is not None)
+def _find_devices() -> list[PhysicalDevice]:
+    """If there are any, their instance lasts as long as the process."""
+    with ExitStack() as undo:
+        instance = _create_instance()
+        undo.callback(lib.vkDestroyInstance, instance, NULL)
+        if is_validating():
+            _listen(instance, undo)
+        try:
+            handles = listing("VkPhysicalDevice", lib.vkEnumeratePhysicalDevices, instance)
+        except OutOfMemoryError:
+            raise
+        except DeviceError:  # how the loader says that none of its drivers found hardware
+            handles = []
+        found = (describe(instance, handle, index) for index, handle in enumerate(handles))
+        if devices := [device for device in found if device is not None]:
+            undo.pop_all()
+        return devices
 
 
 def _create_instance() -> Handle:
@@ -85,13 +111,22 @@ def _create_instance() -> Handle:
         ppEnabledLayerNames=[] if validation is None else [_VALIDATION_LAYER],
         ppEnabledExtensionNames=extensions,
     )
+    handle = ffi.new("VkInstance*")
+    result = lib.vkCreateInstance(ffi.addressof(info), NULL, handle)
+    if result == vk.VK_ERROR_LAYER_NOT_PRESENT or (
+        result == vk.VK_ERROR_OUT_OF_HOST_MEMORY and validation is not None  # from some loaders
+    ):
+        raise DeviceError(
+            "A Vulkan layer that was asked for is installed, but failed to load. "
+            "VK_LOADER_DEBUG=error shows why; VKDELEGATE_VALIDATE=0 runs without validation."
+        )
     try:
-        instance = create("Instance", info)
+        check("vkCreateInstance", result)
+    except OutOfMemoryError:
+        raise
     except DeviceError as error:
         raise DeviceError(f"No working Vulkan driver was found. {error} {INSTALL_HINT}") from None
-    if validation is not None:
-        _listen(instance)
-    return instance
+    return handle[0]
 
 
 def _validation_features() -> Any:
@@ -103,19 +138,21 @@ def _validation_features() -> Any:
             "VKDELEGATE_VALIDATE is set, but the Khronos validation layer is not installed. "
             "Install vulkan-validationlayers, or set VKDELEGATE_VALIDATE=0."
         )
-    return vk.VkValidationFeaturesEXT(
-        pEnabledValidationFeatures=[vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT]
-    )
+    feature = vk.VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT
+    if os.environ["VKDELEGATE_VALIDATE"] == "gpu":
+        feature = vk.VK_VALIDATION_FEATURE_ENABLE_GPU_ASSISTED_EXT
+    return vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=[feature])
 
 
 @ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")  # type: ignore[untyped-decorator]
 def _on_message(_severity: int, _kind: int, data: Any, _user: Any) -> int:
-    validation_messages.append(text(data.pMessage))
-    print(validation_messages[-1], file=sys.stderr)
+    if not data.pMessageIdName or text(data.pMessageIdName) not in _NOTICES:
+        validation_messages.append(text(data.pMessage))
+        print(validation_messages[-1], file=sys.stderr)
     return 0
 
 
-def _listen(instance: Handle) -> None:
+def _listen(instance: Handle, undo: ExitStack) -> None:
     info = vk.VkDebugUtilsMessengerCreateInfoEXT(
         messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
         | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
@@ -123,6 +160,10 @@ def _listen(instance: Handle) -> None:
         | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
     )
     info.pfnUserCallback = _on_message
-    name = "vkCreateDebugUtilsMessengerEXT"
-    function = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
-    check(name, function(instance, ffi.addressof(info), NULL, ffi.new("VkDebugUtilsMessengerEXT*")))
+    start, stop = (
+        ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
+        for name in ("vkCreateDebugUtilsMessengerEXT", "vkDestroyDebugUtilsMessengerEXT")
+    )
+    messenger = ffi.new("VkDebugUtilsMessengerEXT*")
+    check("to start validation", start(instance, ffi.addressof(info), NULL, messenger))
+    undo.callback(stop, instance, messenger[0], NULL)

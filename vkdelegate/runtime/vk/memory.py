@@ -5,14 +5,16 @@ from __future__ import annotations
 import bisect
 import threading
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.errors import OutOfMemoryError
-from vkdelegate.ir.tensor import BINDING_ALIGNMENT, round_up
-from vkdelegate.runtime.vk.api import NULL, Handle, call, create, ffi, lib, vk
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, ceil_div, round_up
+from vkdelegate.runtime.vk.api import call, ffi, lib, vk
+from vkdelegate.runtime.vk.context import Context, Owned
 from vkdelegate.runtime.vk.physical import PhysicalDevice
 
 _DEVICE_BLOCK_BYTES = 64 << 20
@@ -24,43 +26,56 @@ _VISIBLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
 _COHERENT = vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 _HOST_CHOICES = (_VISIBLE | _CACHED | _COHERENT, _VISIBLE | _CACHED, _VISIBLE)
-_DEVICE_CHOICES = (_LOCAL, 0)
+_PLAIN = _LOCAL | _VISIBLE | _COHERENT | _CACHED  # any other kind of memory needs a feature
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+
+
+def _memory_types(physical: PhysicalDevice, allowed: int, size: int, host: bool) -> list[int]:
+    """The best type of each heap that could serve, in order of preference."""
+    # An integrated GPU's "local" heap may be a small part of memory that is all equally near.
+    on_device = (_LOCAL,) if physical.kind == "discrete" else (_LOCAL, 0)
+    best: dict[int, int] = {}
+    for wanted in _HOST_CHOICES if host else on_device:
+        for index, (flags, heap, heap_bytes) in enumerate(physical.memory_types):
+            suits = flags & wanted == wanted and not flags & ~_PLAIN and size <= heap_bytes
+            if suits and allowed >> index & 1:
+                best.setdefault(heap, index)
+    return list(best.values())
 
 
 class Block:
     """One device allocation with one buffer over all of it."""
 
-    def __init__(
-        self, device: Handle, memory_types: tuple[int, ...], size: int, host: bool
-    ) -> None:
-        self.device, self.size, self.host = device, size, host
+    def __init__(self, context: Context, size: int, host: bool) -> None:
+        self.device, self.size, self.host = context.handle, size, host
         self.gaps = [(0, size)]
-        usage = (
-            vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
-            | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
-            | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-        )
-        with ExitStack() as undo:
-            self.buffer = create("Buffer", device, vk.VkBufferCreateInfo(size=size, usage=usage))
-            undo.callback(lib.vkDestroyBuffer, device, self.buffer, NULL)
-            needs = ffi.new("VkMemoryRequirements*")
-            lib.vkGetBufferMemoryRequirements(device, self.buffer, needs)
-            memory_type = next(
-                index
-                for wanted in (_HOST_CHOICES if host else _DEVICE_CHOICES)
-                for index, flags in enumerate(memory_types)
-                if needs.memoryTypeBits >> index & 1 and flags & wanted == wanted
-            )
-            self.coherent = bool(memory_types[memory_type] & _COHERENT)
-            info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=memory_type)
-            self.memory = create("DeviceMemory", device, info, function="vkAllocateMemory")
-            undo.callback(lib.vkFreeMemory, device, self.memory, NULL)
-            call("vkBindBufferMemory", device, self.buffer, self.memory, 0)
+        self.owned = Owned(context)
+        try:
+            self.buffer = self.owned.create("Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE))
+            self._allocate(context.physical)
+            call("vkBindBufferMemory", self.device, self.buffer, self.memory, 0)
             if host:
                 pointer = ffi.new("void**")
-                call("vkMapMemory", device, self.memory, 0, size, 0, pointer)
+                call("vkMapMemory", self.device, self.memory, 0, size, 0, pointer)
                 self.bytes = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
-            self.destroy = undo.pop_all().close
+        except BaseException:
+            self.owned.close()
+            raise
+
+    def _allocate(self, physical: PhysicalDevice) -> None:
+        needs = ffi.new("VkMemoryRequirements*")
+        lib.vkGetBufferMemoryRequirements(self.device, self.buffer, needs)
+        for index in _memory_types(physical, needs.memoryTypeBits, needs.size, self.host):
+            info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=index)
+            with suppress(OutOfMemoryError):
+                self.memory = self.owned.create("DeviceMemory", info, function="vkAllocateMemory")
+                self.coherent = bool(physical.memory_types[index].flags & _COHERENT)
+                return
+        raise OutOfMemoryError(f"No heap of {physical.name} has room.")
 
     @property
     def empty(self) -> bool:
@@ -118,8 +133,8 @@ class Allocation:
 
 
 class Allocator:
-    def __init__(self, device: Handle, physical: PhysicalDevice) -> None:
-        self._device, self._physical = device, physical
+    def __init__(self, context: Context) -> None:
+        self._context, self._physical = context, context.physical
         self._blocks: list[Block] = []
         self._released: deque[tuple[Block, int, int]] = deque()
         self._lock = threading.Lock()
@@ -128,6 +143,8 @@ class Allocator:
     def allocate(self, size: int, host: bool = False) -> Allocation:
         # This alignment is also the largest atom size of non-coherent memory.
         size = round_up(max(size, 1), BINDING_ALIGNMENT)
+        if self._context.troubled:
+            self._context.recover()
         with self._lock:
             self._reclaim()
             usual = _HOST_BLOCK_BYTES if host else _DEVICE_BLOCK_BYTES
@@ -137,10 +154,25 @@ class Allocator:
                 if suitable and (offset := block.take(size)) is not None:
                     break
             else:
-                block = self._add_block(max(size, usual), host)
+                block = self._add_block(size, usual, host)
                 offset = block.take(size) or 0
             self.used_bytes += size
             return Allocation(self, block, offset, size)
+
+    def allocate_all(self, sizes: Sequence[int], purpose: str) -> list[Allocation]:
+        """Device memory of each size, or none at all."""
+        made: list[Allocation] = []
+        try:
+            for size in sizes:
+                made.append(self.allocate(size))
+        except OutOfMemoryError as error:
+            for allocation in made:
+                allocation.free()
+            with self._lock:
+                self._reclaim()
+                self._drop_empty_blocks(keep=0)
+            raise OutOfMemoryError(f"{purpose} need {_mebibytes(sum(sizes))}. {error}") from None
+        return made
 
     def release(self, block: Block, start: int, end: int) -> None:
         # The collector may call this while the lock is held; the next holder then does the work.
@@ -152,7 +184,7 @@ class Allocator:
                 self._lock.release()
 
     def _reclaim(self) -> None:
-        while self._released:
+        while self._released and self._context.may_release:
             block, start, end = self._released.popleft()
             block.give_back(start, end)
             self.used_bytes -= end - start
@@ -160,26 +192,31 @@ class Allocator:
                 self._drop_empty_blocks(keep=_SPARE_BLOCKS)
 
     def _drop_empty_blocks(self, keep: int) -> None:
-        room = self._physical.memory_bytes // 16
+        room = 0 if self._context.loss else self._physical.memory_bytes // 16
         for block in [block for block in reversed(self._blocks) if block.empty]:
             if keep and block.size <= room:
                 keep, room = keep - 1, room - block.size
             else:
                 self._blocks.remove(block)
-                block.destroy()
+                block.owned.close()
 
-    def _add_block(self, size: int, host: bool) -> Block:
+    def _add_block(self, size: int, usual: int, host: bool) -> Block:
         physical = self._physical
-        if size <= physical.features.max_allocation_bytes:
-            for _ in range(2):
-                try:
-                    self._blocks.append(Block(self._device, physical.memory_types, size, host))
+        largest = physical.features.max_allocation_bytes
+        # What a large range leaves of a usual block would mostly go to waste.
+        for attempt in (size if size > usual // 2 else usual, size):
+            if attempt <= largest and len(self._blocks) < physical.most_allocations:
+                with suppress(OutOfMemoryError):
+                    self._blocks.append(Block(self._context, attempt, host))
                     return self._blocks[-1]
-                except OutOfMemoryError:
-                    self._drop_empty_blocks(keep=0)
+            self._drop_empty_blocks(keep=0)
         raise OutOfMemoryError(
-            f"{physical.name} cannot allocate {size >> 20} MiB of {'host' if host else 'device'} "
-            f"memory beside the {self.used_bytes >> 20} MiB in use (it has "
-            f"{physical.memory_bytes >> 20} MiB, at most {physical.features.max_allocation_bytes >> 20} "
-            "in one piece). Close other models, use smaller inputs, or export with precision='fp16'."
+            f"{physical.name} cannot allocate {_mebibytes(size)} of {'host' if host else 'device'} "
+            f"memory beside the {_mebibytes(self.used_bytes)} in use (it has "
+            f"{_mebibytes(physical.memory_bytes)}, at most {_mebibytes(largest)} in one piece). "
+            "Close other models, use smaller inputs, or export with precision='fp16'."
         )
+
+
+def _mebibytes(size: int) -> str:
+    return f"{ceil_div(size, 1 << 20)} MiB"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkdelegate.ir.features import Features, Fragment
 from vkdelegate.runtime.vk.api import NULL, Handle, chained, ffi, lib, listing, text, vk
@@ -36,6 +36,12 @@ _LARGEST_BINDING = 1 << 31
 _TYPICAL_CORES = {"discrete": 48, "software": 4}
 
 
+class MemoryType(NamedTuple):
+    flags: int
+    heap: int
+    heap_bytes: int
+
+
 @dataclass(frozen=True)
 class PhysicalDevice:
     index: int
@@ -48,7 +54,8 @@ class PhysicalDevice:
     handle: Handle = field(repr=False)
     extensions: frozenset[str] = field(repr=False)
     queue_family: int = field(repr=False)
-    memory_types: tuple[int, ...] = field(repr=False)  # the property flags of each
+    memory_types: tuple[MemoryType, ...] = field(repr=False)
+    most_allocations: int = field(repr=False)
     cache_id: str = field(repr=False)
     timestamp_bits: int = field(repr=False)
     timestamp_nanoseconds: float = field(repr=False)
@@ -75,12 +82,15 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-    kind = KINDS[properties.deviceType]
+    kind = KINDS.get(properties.deviceType, "other")
     limits = properties.limits
     subgroup_size, most_subgroups = _subgroups(handle) if version >= (1, 3) else (0, 0)
     invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     cooperative = subgroup_size and COOPERATIVE_EXTENSION in extensions
-    maintenance = _properties(handle, "VkPhysicalDeviceMaintenance3Properties")
+    largest = _properties(handle, "VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
+    if version >= (1, 3):
+        buffers = _properties(handle, "VkPhysicalDeviceMaintenance4Properties")
+        largest = min(largest, buffers.maxBufferSize)
     return PhysicalDevice(
         index=index,
         name=text(properties.deviceName),
@@ -94,9 +104,11 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
             max_invocations=min(invocations, subgroup_size * most_subgroups or invocations),
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
-            max_buffers=limits.maxPerStageDescriptorStorageBuffers,
+            max_buffers=min(
+                limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
+            ),
             max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
-            max_allocation_bytes=maintenance.maxMemoryAllocationSize,
+            max_allocation_bytes=largest,
             subgroup_size=subgroup_size,
             fragment=_fragment(instance, handle) if cooperative else None,
             cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
@@ -105,8 +117,10 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         extensions=extensions,
         queue_family=computing[0],
         memory_types=tuple(
-            entry.propertyFlags for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
+            MemoryType(entry.propertyFlags, entry.heapIndex, heaps[entry.heapIndex].size)
+            for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
         ),
+        most_allocations=limits.maxMemoryAllocationCount,
         cache_id=f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-"
         + bytes(properties.pipelineCacheUUID).hex(),
         timestamp_bits=families[computing[0]].timestampValidBits,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.errors import OutOfMemoryError
 from vkdelegate.runtime.vk.commands import Commands
 from vkdelegate.runtime.vk.device import Device
 from vkdelegate.runtime.vk.memory import Allocation
@@ -35,7 +36,7 @@ def upload(
 
     for data, target in transfers:
         if data is None:
-            commands.clear(target)
+            commands.fill(target)
             continue
         done = 0
         while done < len(data):
@@ -50,13 +51,17 @@ def upload(
 
 
 def download(device: Device, source: Allocation, size: int) -> NDArray[np.uint8]:
-    result = np.empty(size, np.uint8)
+    try:
+        result = np.empty(size, np.uint8)
+    except MemoryError:
+        raise OutOfMemoryError(f"The host has no room for a tensor of {size >> 20} MiB.") from None
     staging = device.memory.allocate(min(size, _STAGING_BYTES), host=True)
     for start in range(0, size, staging.size):
         piece = min(size - start, staging.size)
         commands = Commands(device)
         commands.copy(source, start, staging, 0, piece)
         commands.finish().run()
+        commands.close()
         staging.invalidate()
         result[start : start + piece] = staging.bytes[:piece]
     return result

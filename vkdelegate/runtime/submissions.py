@@ -1,0 +1,70 @@
+"""Cuts work into submissions that are short enough for a driver's watchdog."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import ceil, prod
+from typing import TYPE_CHECKING
+
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.tensor import ceil_div
+from vkdelegate.runtime.nodes import DispatchNode
+
+if TYPE_CHECKING:
+    from vkdelegate.runtime.vk.commands import Launch
+
+# Work is estimated in floating-point operations, or what takes as long on a weak GPU.
+_WORK_PER_CORE_AND_SUBMISSION = 4e9
+_WORK_PER_BOUND_BYTE = 8
+_WORK_PER_INSTRUCTION = 2
+_WORK_PER_DISPATCH = 1e6
+
+
+def budget(features: Features) -> float:
+    return features.cores * _WORK_PER_CORE_AND_SUBMISSION
+
+
+def work_of(node: DispatchNode) -> float:
+    work = _WORK_PER_DISPATCH + node.step.flops
+    for _, start, end, _ in node.bindings:
+        work += _WORK_PER_BOUND_BYTE * (end - start)
+    for chain in node.step.chains:
+        work += _WORK_PER_INSTRUCTION * prod(chain.shape) * len(chain.code)
+    return work
+
+
+def slice_count(work: float, features: Features) -> int:
+    """Into how many parts to cut one dispatch. A cut idles the GPU, so there is some leeway."""
+    return ceil(work / (2 * budget(features)))
+
+
+def sliced(launch: Launch, count: int) -> Iterator[Launch]:
+    """Parts of a launch's grid. Rows stay whole, since shaders number groups by a row's length."""
+    width, height = launch.grid
+    length = height if height > 1 else width
+    step = ceil_div(length, count)
+    for start in range(0, length, step):
+        size = min(step, length - start)
+        if height > 1:
+            yield launch._replace(grid=(width, size), base=(0, start))
+        else:
+            yield launch._replace(grid=(size, 1), base=(start, 0))
+
+
+def split(
+    waves: Sequence[Sequence[tuple[Launch, float]]], features: Features
+) -> list[list[list[Launch]]]:
+    """The waves of each submission, from launches with their work."""
+    submissions: list[list[list[Launch]]] = []
+    most, left = budget(features), -1.0
+    for wave in waves:
+        current: list[Launch] = []
+        for launch, work in wave:
+            if work > left:
+                submissions.append([])
+                current, left = [], most
+            if not current:
+                submissions[-1].append(current)
+            current.append(launch)
+            left -= work
+    return submissions
