@@ -82,7 +82,7 @@ def imported_packages(path):
     ("package", "homes"),
     [
         ("vulkan", ("runtime/vk/",)),
-        ("torch", ("backend/", "partitioner/")),
+        ("torch", ("backend/", "partitioner/", "pytorch/")),
         ("executorch", ("backend/", "partitioner/", "bridge/")),
     ],
 )
@@ -100,6 +100,8 @@ def test_the_public_names_are_pinned():
     errors = "Device DeviceLost Export Format Input OutOfMemory Unsupported"
     errors = {"Error", *(f"{kind}Error" for kind in errors.split())}
     others = {"DeviceTensor", "Model", "VulkanPartitioner", "export", "load", "register"}
+    others.add("verify")
+    others |= {"export_causal_lm", "generate"}
     assert set(vkdelegate.__all__) == errors | others
     assert all(issubclass(getattr(vkdelegate, name), vkdelegate.Error) for name in errors)
     assert all(getattr(vkdelegate, name).__name__ == name for name in others)

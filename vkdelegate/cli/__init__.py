@@ -7,11 +7,20 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vkdelegate.cli import devices, run
+from vkdelegate.cli import bench, devices, inspect, profile, run, verify
 from vkdelegate.cli.terminal import plain, styled
 from vkdelegate.errors import Error
 
-_COMMANDS = {"run": run, "devices": devices}
+_COMMANDS = {
+    "run": run,
+    "inspect": inspect,
+    "bench": bench,
+    "profile": profile,
+    "verify": verify,
+    "devices": devices,
+}
+if getattr(sys, "frozen", False):  # the runner binary holds no torch
+    del _COMMANDS["verify"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -83,9 +83,9 @@ def check_output_path(path: Path, count: int) -> None:
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     if path.suffix.lower() == ".npy":
         (array,) = arrays.values()
-        _write_whole(path, lambda file: np.save(file, array))
+        write_whole(path, lambda file: np.save(file, array))
     else:
-        _write_whole(path, lambda file: _save_npz(file, arrays))
+        write_whole(path, lambda file: _save_npz(file, arrays))
 
 
 def _save_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
@@ -96,7 +96,7 @@ def _save_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
                 np.save(member, array)
 
 
-def _write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
+def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """The file appears complete or not at all, and a failure leaves an older one as it was."""
     target = path.resolve()
     partial = target.with_name(f".vkdelegate-{secrets.token_hex(4)}.partial")

@@ -14,7 +14,8 @@ import numpy as np
 from vkdelegate.cli import array_files
 from vkdelegate.errors import InputError
 from vkdelegate.format.pte import storage_type
-from vkdelegate.runtime.model import Model, load
+from vkdelegate.runtime.model import Model, open_model
+from vkdelegate.runtime.model_file import ModelFile
 from vkdelegate.runtime.signature import ScalarInput, Signature, TensorInput
 
 
@@ -35,13 +36,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=_seed, default=0, help="for random inputs (default: 0)")
 
 
-def load_model(options: argparse.Namespace) -> Model:
+def open_file(options: argparse.Namespace) -> ModelFile:
     data = options.data + [word for word in options.inputs if _is_weights(word)]
-    return load(options.model, device=options.device, method=options.method, data=data)
+    return ModelFile(options.model, data)
+
+
+def load_model(options: argparse.Namespace) -> Model:
+    return open_model(open_file(options), options.device, options.method)
 
 
 def input_words(options: argparse.Namespace) -> list[str]:
     return [word for word in options.inputs if not _is_weights(word)]
+
+
+def choose_inputs(options: argparse.Namespace, signature: Signature) -> list[Any]:
+    words = input_words(options)
+    return read_inputs(signature, words) if words else random_inputs(signature, options.seed)
+
+
+def positive(word: str) -> float:
+    """An option's value."""
+    if not 0 < float(word) < float("inf"):
+        raise argparse.ArgumentTypeError("it must be a number above 0")
+    return float(word)
 
 
 def random_inputs(signature: Signature, seed: int) -> list[Any]:

@@ -5,6 +5,7 @@ examples:
   vkdelegate run model.pte image.npy -o out.npz
   vkdelegate run model.pte input_ids=ids.npy attention_mask=mask.bin
   vkdelegate run model.pte inputs.safetensors --method encode --data weights.ptd
+  vkdelegate run bundle.bpte                     checks its test cases
 """
 
 from __future__ import annotations
@@ -12,14 +13,18 @@ from __future__ import annotations
 import argparse
 import json
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vkdelegate.cli import array_files, inputs
+from vkdelegate.cli import array_files, bundled, inputs
 from vkdelegate.cli.terminal import plain, print_table
 from vkdelegate.runtime.conversion import Array
+from vkdelegate.runtime.loaded_file import LoadedFile
+from vkdelegate.runtime.model import open_model
+from vkdelegate.runtime.model_file import ModelFile
 
 _SHOWN_ELEMENTS = 6
 
@@ -27,11 +32,25 @@ _SHOWN_ELEMENTS = 6
 def configure(parser: argparse.ArgumentParser) -> None:
     inputs.add_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="OUT.npz", help="or .npy, for one")
+    parser.add_argument(
+        "--tolerance",
+        type=inputs.positive,
+        help="for a .bpte's test cases, as a share of a result's largest magnitude",
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def execute(options: argparse.Namespace) -> None:
-    with inputs.load_model(options) as model:
+    file = inputs.open_file(options)
+    if file.test_cases is not None and not inputs.input_words(options) and not options.output:
+        with closing(LoadedFile(file, options.device)) as loaded:
+            bundled.check(loaded, options.method, options.tolerance, options.json)
+    else:
+        _run_once(file, options)
+
+
+def _run_once(file: ModelFile, options: argparse.Namespace) -> None:
+    with open_model(file, options.device, options.method) as model:
         method = model._method
         signature = method.signature
         words = inputs.input_words(options)

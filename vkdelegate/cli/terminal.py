@@ -23,3 +23,10 @@ def print_table(heading: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
     widths = [max(map(len, column)) for column in zip(*cells)]
     first, *rest = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     print(styled(first, "1", sys.stdout), *rest, sep="\n")
+
+
+def byte_size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{count / (1 << shift):.1f} {unit}"
+    return f"{count} B"

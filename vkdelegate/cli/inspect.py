@@ -1,0 +1,111 @@
+"""Show a file's methods, operators, weights and memory. It needs no GPU.
+
+examples:
+  vkdelegate inspect model.pte
+  vkdelegate inspect model.pte --method decode --json
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+from vkdelegate.cli.terminal import byte_size, plain, print_table
+from vkdelegate.errors import Error
+from vkdelegate.format import pte
+from vkdelegate.format.graph import Graph, Role
+from vkdelegate.runtime.interpreter import foreign_calls
+from vkdelegate.runtime.model_file import ModelFile
+from vkdelegate.runtime.signature import ScalarInput, Signature, TensorInput
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL.pte")
+    parser.add_argument("--method", help="show only this method")
+    parser.add_argument("--json", action="store_true", help="print the same as JSON")
+
+
+def execute(options: argparse.Namespace) -> None:
+    file = ModelFile(options.model)
+    methods = [file.method(options.method)] if options.method else file.methods.values()
+    reports = [_report(file, method) for method in methods]
+    if options.json:
+        print(json.dumps({"file": file.source.name, "methods": reports}, indent=2))
+        return
+    cases = "" if file.test_cases is None else f", bundled with {len(file.test_cases)} test cases"
+    print(plain(f"{file.source.name}: {byte_size(len(file.source.data))}{cases}"))
+    for report in reports:
+        _print(report)
+
+
+def _report(file: ModelFile, method: pte.Method) -> dict[str, Any]:
+    graphs = file.graphs(method)
+    signature = Signature(method, graphs)
+    results = [method.values[index] for index in method.outputs[len(signature.mutated) :]]
+    values = [value for graph in graphs.values() for value in graph.values]
+    operators = Counter(node.op for graph in graphs.values() for node in graph.nodes)
+    weights: Counter[str] = Counter()
+    for value in {v.data_key: v for v in values if v.role is Role.CONSTANT}.values():
+        stored = value.dtype if value.stored is None else value.stored
+        weights[str(stored)] += stored.byte_size(prod(n for n in value.shape if isinstance(n, int)))
+    return {
+        "name": method.name,
+        "inputs": [_input(spec) for spec in signature.inputs],
+        "outputs": [_output(out.name, value) for out, value in zip(signature.outputs, results)],
+        "delegates": len(graphs),
+        "operators": dict(operators.most_common()),
+        "outside": dict(Counter(foreign_calls(method)).most_common()),
+        "weight_bytes": dict(weights.most_common()),
+        "external_weights": len({v.data_key for v in values} - {"", *file.named_data}),
+        **_memory(method, graphs),
+    }
+
+
+def _input(spec: TensorInput | ScalarInput) -> dict[str, Any]:
+    report: dict[str, Any] = {"name": spec.name, "type": spec.describe()}
+    if isinstance(spec, TensorInput):
+        report |= {"dtype": spec.dtype, "bounds": spec.bounds}
+    return report
+
+
+def _output(name: str, value: pte.Value) -> dict[str, Any]:
+    if not isinstance(value, pte.Tensor):
+        return {"name": name, "type": type(value).__name__}
+    text = f"{value.dtype}{list(value.shape)}{' at most' if value.dynamic else ''}"
+    return {"name": name, "type": text, "dtype": value.dtype, "shape": value.shape}
+
+
+def _memory(method: pte.Method, graphs: Mapping[int, Graph]) -> dict[str, Any]:
+    from vkdelegate.runtime.footprint import footprint
+
+    try:
+        return {"memory_bytes": footprint(method, graphs), "problem": None}
+    except Error as error:
+        return {"memory_bytes": None, "problem": str(error)}
+
+
+def _print(report: dict[str, Any]) -> None:
+    print(plain(f"\nMethod {report['name']}; delegates: {report['delegates']}"))
+    ends = [(kind[:-1], each) for kind in ("inputs", "outputs") for each in report[kind]]
+    memory = report["memory_bytes"] or {}
+    tables: dict[tuple[str, ...], list[Any]] = {
+        ("role", "name", "type"): [(kind, each["name"], each["type"]) for kind, each in ends],
+        ("on the GPU", "calls"): [*report["operators"].items()],
+        ("outside the delegates", "calls"): [*report["outside"].items()],
+        ("weights", "size"): [(name, byte_size(n)) for name, n in report["weight_bytes"].items()],
+        ("GPU memory", "about"): [(name, byte_size(size)) for name, size in memory.items()],
+    }
+    for heading, rows in tables.items():
+        if rows:
+            print()
+            print_table(heading, rows)
+    if report["outside"]:
+        print("\nWhat lies outside the delegates needs ExecuTorch's runtime.")
+    if report["external_weights"]:
+        print(f"\n{report['external_weights']} weights are in a .ptd file.")
+    if report["problem"]:
+        print(plain(f"\nIt cannot be planned at its largest shapes. {report['problem']}"))

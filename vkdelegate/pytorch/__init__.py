@@ -1,0 +1,1 @@
+"""The tools that need both torch and a GPU."""

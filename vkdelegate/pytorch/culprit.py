@@ -1,0 +1,95 @@
+"""Finds the node at which a delegate's results part from PyTorch's.
+
+It bisects over prefixes of the graph. A prefix returns only the values that later nodes need, so
+everything before its end is fused just as in the whole model.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from vkdelegate.format.graph import Graph, Node
+from vkdelegate.pytorch.reference import Reference
+from vkdelegate.runtime import conversion
+from vkdelegate.runtime.comparison import difference
+from vkdelegate.runtime.delegate import Delegate
+from vkdelegate.runtime.weights import Weights
+
+_HALF_MAX = 65504
+
+
+@dataclass(frozen=True)
+class Culprit:
+    node: Node
+    error: float
+    peak: float | None = None  # the magnitude that float16 cannot hold, if that is the cause
+
+
+def find_culprit(
+    graph: Graph, weights: Weights, reference: Reference, inputs: Sequence[Any], tolerance: float
+) -> Culprit | None:
+    def error_after(count: int) -> float:
+        expected = next(islice(reference.steps(), count - 1, None))
+        prefix = replace(graph, nodes=graph.nodes[:count], outputs=list(expected), updates=[])
+        with closing(Delegate(prefix, weights)) as delegate:
+            results = delegate.run(inputs)
+        errors = [
+            difference(conversion.to_numpy(result, str(graph.values[index].dtype)), as_numpy(value))
+            for result, (index, value) in zip(results, expected.items())
+            if isinstance(value, torch.Tensor)
+        ]
+        return max(errors, default=0.0)
+
+    good, bad = 0, len(graph.nodes)
+    if not bad or (error := error_after(bad)) <= tolerance:
+        return None
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        if (found := error_after(middle)) <= tolerance:
+            good = middle
+        else:
+            bad, error = middle, found
+    return _overflow(graph.nodes[:bad], reference, inputs, graph.inputs, error) or Culprit(
+        graph.nodes[bad - 1], error
+    )
+
+
+def as_numpy(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    return conversion.to_numpy(*conversion.unwrap(value, "A result"))
+
+
+def _overflow(
+    nodes: list[Node], reference: Reference, inputs: Sequence[Any], ids: list[int], error: float
+) -> Culprit | None:
+    """The first overflow that reaches the last node.
+
+    A prefix's own results leave in float32, so an overflow only shows once something reads it.
+    """
+    feeding = set(nodes[-1].outputs)
+    for node in reversed(nodes):
+        if feeding.intersection(node.outputs):
+            feeding.update(node.inputs())
+    peaks = {index: _peak(torch.as_tensor(given)) for index, given in zip(ids, inputs)}
+    for node, live in zip(nodes, reference.steps()):
+        peaks |= {index: _peak(live[index]) for index in node.outputs if index in live}
+        peak = max((peaks.get(index, 0) for index in feeding.intersection(node.outputs)), default=0)
+        if node.half and peak > _HALF_MAX:
+            return Culprit(node, error, peak)
+    # Products also round their operands. Masks are huge too, but give finite results.
+    peak = max((peaks.get(index, 0) for index in nodes[-1].inputs()), default=0)
+    overflows = nodes[-1].half and peak > _HALF_MAX and error == float("inf")
+    return Culprit(nodes[-1], error, peak) if overflows else None
+
+
+def _peak(value: Any) -> float:
+    if not isinstance(value, torch.Tensor) or value.dtype != torch.float32 or not value.numel():
+        return 0.0
+    return float(value.nan_to_num(0.0, 0.0, 0.0).abs().max())
