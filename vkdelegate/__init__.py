@@ -20,10 +20,13 @@ from vkdelegate.errors import (
 )
 
 if TYPE_CHECKING:
+    from vkdelegate.backend.causal import export_causal_lm
     from vkdelegate.backend.export import export
     from vkdelegate.bridge import register
     from vkdelegate.partitioner import VulkanPartitioner
+    from vkdelegate.pytorch.verify import verify
     from vkdelegate.runtime.device_tensor import DeviceTensor
+    from vkdelegate.runtime.generation import generate
     from vkdelegate.runtime.model import Model, load
 
 __all__ = [
@@ -39,8 +42,11 @@ __all__ = [
     "UnsupportedError",
     "VulkanPartitioner",
     "export",
+    "export_causal_lm",
+    "generate",
     "load",
     "register",
+    "verify",
 ]
 
 # Imported on first use: running a file needs no torch, and exporting one needs no Vulkan.
@@ -49,8 +55,11 @@ _HOMES = {
     "Model": "vkdelegate.runtime.model",
     "VulkanPartitioner": "vkdelegate.partitioner",
     "export": "vkdelegate.backend.export",
+    "export_causal_lm": "vkdelegate.backend.causal",
+    "generate": "vkdelegate.runtime.generation",
     "load": "vkdelegate.runtime.model",
     "register": "vkdelegate.bridge",
+    "verify": "vkdelegate.pytorch.verify",
 }
 
 if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt name

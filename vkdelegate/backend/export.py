@@ -50,7 +50,7 @@ def export(
         raise ExportError(f"Unknown option {next(iter(unknown))!r}. See help(vkdelegate.export).")
     if isinstance(inputs, str | os.PathLike) and path is None:
         inputs, path = None, inputs
-    target = _check_path(path, external_weights)
+    target = check_path(path, external_weights)
     partitioner = VulkanPartitioner(
         precision=precision,
         keep_fp32=keep_fp32,
@@ -59,7 +59,7 @@ def export(
         external_weights=target.stem if target and external_weights else None,
     )
     if isinstance(model, torch.nn.Module):
-        methods = {"forward": _trace(model, inputs, kwargs, dynamic_shapes, strict)}
+        methods = {"forward": trace(model, inputs, kwargs, dynamic_shapes, strict)}
     elif inputs is None and kwargs is None and dynamic_shapes is None:
         methods = _methods(model)
     else:
@@ -81,7 +81,7 @@ def export(
     return None
 
 
-def _check_path(path: Any, external_weights: bool) -> Path | None:
+def check_path(path: Any, external_weights: bool) -> Path | None:
     """Fails before the slow part does."""
     if path is None:
         if external_weights:
@@ -110,7 +110,7 @@ def _methods(model: Any) -> dict[str, ExportedProgram]:
     return methods
 
 
-def _trace(
+def trace(
     model: torch.nn.Module, inputs: Any, kwargs: Any, dynamic_shapes: Any, strict: bool
 ) -> ExportedProgram:
     if inputs is None and kwargs is None:

@@ -49,6 +49,7 @@ _MOVES = calls.VIEWS | _aten(
     "cat clone copy where roll flip repeat embedding index index_select gather index_put "
     "index_copy scatter slice_scatter select_scatter"
 )
+_MOVES |= {"vkdelegate.attend"}  # its cache only gains rows
 _TAKES_INDICES = _MOVES | _aten("_embedding_bag index_add scatter_add scatter_reduce")
 
 

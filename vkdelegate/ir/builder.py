@@ -49,6 +49,7 @@ class Builder:
         self.features = features
         self.prepacks = prepacks or Prepacks()
         self.steps: list[Step] = []
+        self.origins: dict[Storage, object] = {}  # see ops/projections.py
         self.faults: list[str] = []  # what each value of the fault flag means, from 1
         # These describe the node being lowered.
         self.layer = ""

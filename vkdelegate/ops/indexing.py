@@ -12,6 +12,7 @@ from vkdelegate.ir.expr import Expr, Position, Shape, broadcast_shapes, position
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.layouts import at_least_vector, compute_like
+from vkdelegate.ops.projections import dequantized, dequantized_rows
 from vkdelegate.ops.table import operator
 
 
@@ -91,6 +92,9 @@ def index(builder: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tens
 @operator("embedding")
 def embedding(builder: Builder, table: Tensor, indices: Tensor, *for_training: object) -> Tensor:
     require(table.rank == 2, "the table must be a matrix")
+    if quantized := dequantized(builder, table):
+        row = checked_index(builder, placed(indices, 0, indices.rank + 2), table.shape[0]).value
+        return dequantized_rows(builder, quantized, row, list(indices.shape))
     return _select(builder, table, [indices], from_end=False)
 
 

@@ -12,6 +12,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import gemm
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.projections import product_from_origins
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.views import split_with_sizes
 
@@ -82,6 +83,8 @@ def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
         terms = a.unsqueeze(-1) * b.unsqueeze(-3)
         return reduce(builder, terms, [len(shape) - 1], Reduction.SUM).select(-2, 0)
 
+    if (shortcut := product_from_origins(builder, a, b)) is not None:
+        return shortcut
     result = builder.empty(shape, DType.FLOAT32)
     a, b = a.expand((*batch, *a.shape[-2:])), b.expand((*batch, *b.shape[-2:]))
     if not any(b.strides[dim] for dim, size in enumerate(batch) if size > 1):

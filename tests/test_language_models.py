@@ -1,0 +1,165 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from harness import assert_matches, check, rand
+
+import vkdelegate
+from vkdelegate.backend.operators import attend
+from vkdelegate.runtime.generation import sample
+
+SIZES = {"vocab_size": 1100, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True),
+    "mistral": lambda: transformers.MistralConfig(**SIZES, **HEADS, sliding_window=6),
+    "gpt2": lambda: transformers.GPT2Config(
+        vocab_size=1100, n_embd=64, n_layer=1, n_head=4, initializer_range=0.2
+    ),
+}
+PROMPT = [5, 900, 17, 3, 1050, 8, 77]
+CONTEXT = 300
+
+
+def build(name):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # gains of 1 and biases of 0 would hide mistakes
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def last_logits(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+
+
+def assert_continues_like(model, loaded, prompt, count, tolerance=1e-4):
+    tokens = list(prompt)
+    for token in vkdelegate.generate(loaded, prompt, count):
+        logits = torch.from_numpy(loaded.method("logits")())
+        assert_matches(logits, last_logits(model, tokens), tolerance)
+        assert token == logits.argmax()
+        tokens.append(token)
+    assert len(tokens) == len(prompt) + count
+
+
+@pytest.fixture(scope="module")
+def llama():
+    model = build("llama")
+    return model, vkdelegate.export_causal_lm(model, context=CONTEXT)
+
+
+def test_llama_continues_like_transformers(llama, level):
+    with vkdelegate.load(llama[1]) as loaded:
+        assert_continues_like(llama[0], loaded, PROMPT, 4)
+
+
+def test_long_prompts_are_read_in_parts_and_a_full_cache_is_an_error(llama):
+    model, program = llama
+    prompt = torch.randint(1100, (CONTEXT - 1,)).tolist()
+    with vkdelegate.load(program) as loaded:
+        assert_continues_like(model, loaded, prompt, 2)
+        for count, start in ((1, CONTEXT), (1, -1), (43, CONTEXT - 42)):
+            with pytest.raises(vkdelegate.InputError, match="context of 300"):
+                loaded(np.ones((1, count), np.int64), np.array([start]))
+        loaded(np.array([prompt[-1:]]), np.array([CONTEXT - 2]))  # the cache is as it was
+        assert_matches(torch.from_numpy(loaded.method("logits")()), last_logits(model, prompt), 1e-4)
+
+
+def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama):
+    with vkdelegate.load(llama[1]) as loaded:
+        delegate = loaded._method._shortcut.delegate
+        inputs = loaded._method._shortcut.arguments([np.array([[1]]), np.array([0])])
+        waves = [[node.kernel for node in wave] for wave in delegate.plan(inputs).graph.waves]
+    first, second = (at for at, wave in enumerate(waves) if "attention_cached" in wave[0])
+    assert [len(wave) for wave in waves[first:second]] == [1] * 5, waves
+
+
+def test_other_architectures():
+    model = build("gpt2")
+    with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16)) as loaded:
+        assert_continues_like(model, loaded, PROMPT, 4)
+    model = build("mistral")
+    with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16, precision="fp16")) as loaded:
+        assert_continues_like(model, loaded, PROMPT, 4, tolerance=1e-2)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_models_that_a_cache_would_get_wrong_are_refused():
+    capped = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **HEADS))
+    own_attention = transformers.BloomForCausalLM(transformers.BloomConfig(100, 16, 1, 2))
+    for model, context, reason in (
+        (capped, 16, "softcap"),
+        (own_attention, 16, "AttentionInterface"),
+        (torch.nn.Linear(2, 2), 16, "AutoModelForCausalLM"),
+        (build("gpt2"), 2000, "from 2 to 1024"),
+    ):
+        with pytest.raises(vkdelegate.ExportError, match=reason):
+            vkdelegate.export_causal_lm(model, context=context)
+
+
+def test_sampling_and_stopping(llama):
+    with vkdelegate.load(llama[1]) as loaded:
+
+        def run(**options):
+            return list(vkdelegate.generate(loaded, PROMPT, 6, **options))
+
+        greedy = run()
+        assert run(stop=greedy[3]) == greedy[: greedy.index(greedy[3])]
+        assert run(temperature=1.0, top_p=1e-6) == greedy
+        assert run(temperature=2.0, seed=1) == run(temperature=2.0, seed=1) != greedy
+        for options in ({"temperature": -1}, {"top_p": 0}):
+            with pytest.raises(vkdelegate.InputError, match=next(iter(options))):
+                run(**options)
+        with pytest.raises(vkdelegate.InputError, match="prompt"):
+            vkdelegate.generate(loaded, [], 1)
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "counts"),
+    [(1, 1, [10, 60, 30]), (1, 0.8, [0, 67, 33]), (0.5, 1, [2, 78, 20])],
+)
+def test_sampling_follows_the_probabilities(temperature, top_p, counts):
+    logits = np.log([0.1, 0.6, 0.3])
+    drawn = [sample(logits, temperature, top_p, (at + 0.5) / 100) for at in range(100)]
+    assert np.bincount(drawn).tolist() == counts
+
+
+@pytest.mark.parametrize(
+    ("queries", "width", "capacity", "start", "window"),
+    [(1, 64, 2100, 1500, None), (1, 20, 2100, 0, None), (1, 128, 400, 399, 300), (3, 8, 9, 6, 4)],
+)
+def test_attention_to_a_cache(queries, width, capacity, start, window, level, restrict):
+    restrict(cores=64)
+    query, key, value = (rand(2, heads, queries, width) for heads in (4, 2, 2))
+    cache = rand(2, 2, 2, capacity, width)
+    cache[:, :, :, start:] = torch.nan  # what is not filled must not be read
+    kernels = check(
+        lambda *operands: attend(*operands, 0.3, window),
+        *(query, key, value, cache, torch.tensor([start])),
+    )
+    assert any("split 3" in kernel for kernel in kernels) == (capacity > 2048)
+
+
+@pytest.mark.parametrize(("rows", "depth", "half"), [(1, 576, True), (3, 4100, False)])
+def test_a_written_out_norm_joins_the_next_product(rows, depth, half, level):
+    gain, weight = rand(depth), rand(22, depth)
+
+    def layer(x):
+        unit = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 0.5)
+        return torch.nn.functional.linear(gain * unit, weight)
+
+    kernels = " ".join(check(layer, rand(rows, depth), half=half))
+    assert "normalized" in kernels
+    assert "reduce" not in kernels
+    assert "rms_norm" not in kernels
+
+
+def test_what_only_resembles_a_norm_is_left_alone():
+    def layer(x, y):
+        other_rows = x * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 0.5)
+        return other_rows, x * torch.rsqrt(x.pow(2).mean(0, keepdim=True) + 0.5)
+
+    assert "rms_norm" not in " ".join(check(layer, rand(8, 8), rand(8, 8)))

@@ -1,0 +1,18 @@
+"""Copies of a user's module that can be changed freely."""
+
+from __future__ import annotations
+
+import copy
+from itertools import chain
+
+import torch
+
+from vkdelegate.errors import ExportError
+
+
+def copy_sharing_tensors(model: torch.nn.Module) -> torch.nn.Module:
+    shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
+    try:
+        return copy.deepcopy(model, shared)
+    except Exception as error:
+        raise ExportError(f"The model must allow copy.deepcopy, which failed: {error}") from error

@@ -1,0 +1,134 @@
+#version 450
+#pragma variant SUBGROUPS
+// A few rows times a matrix of N by K weights, dense or quantized, which is read once in 16-byte
+// chunks. A team computes four columns. The workgroup fetches the rows once, a slab of K at a time.
+//
+// The source is [row, part] by K. Its second part, if any, depends on the MODE:
+//   NORMALIZED    the values by whose root mean square the row is divided
+//   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
+// The sink is row by N.
+#include "lib/common.glsl"
+
+layout(push_constant) uniform Parameters {
+    uint rows, n, k, pitch;  // the pitch is in chunks
+    float epsilon;
+    uint weights_offset, scales_offset;
+    uint chain[25];
+} p;
+
+INPUT(0, weights)
+INPUT(1, scales)
+
+#include "chain/chain.glsl"
+#include "packed/codes.glsl"
+
+const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2;
+layout(constant_id = 0) const uint MODE = PLAIN;
+layout(constant_id = 1) const uint ROWS = 1;   // at a time; at most four
+layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
+
+#define Partial vec4
+Partial combine(Partial a, Partial b) { return a + b; }
+
+#include "lib/team.glsl"
+
+const uint CHUNK = 128 / CODE_BITS, QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : 2;
+const uint SLAB_CHUNKS = TEAM_SIZE * TURNS, SLAB_QUADS = SLAB_CHUNKS * QUADS;
+const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts
+
+shared vec4 slab[ROWS * SLAB_CHUNKS * PITCH];
+shared float second_parts[MODE == PLAIN ? 1 : ROWS * SLAB_CHUNKS * PITCH];
+
+uvec4 chunks[TURNS * 4];
+vec2 groups[TURNS * 4];  // each chunk's scale and zero
+vec4 sums[ROWS], squares;
+
+vec2 load_group(uint column, uint chunk) {
+    if (SCALE_GROUP == 0) return vec2(1, 0);
+    const uint chunks_per_group = SCALE_GROUP == 0 ? 1 : SCALE_GROUP / CHUNK;
+    uint index = column * (p.k / CHUNK / chunks_per_group) + chunk / chunks_per_group;
+    if (HAS_ZEROS) return uintBitsToFloat(scales_pairs[p.scales_offset / 2 + index]);
+    return vec2(IS_E2M1 ? float(scales_load_long(p.scales_offset + index).x) : scales_load(p.scales_offset + index), 0);
+}
+
+void fetch_weights(uint first_chunk, uint first_column) {
+    uint start = p.weights_offset / (128 / bits_of(weights_type));
+    [[unroll]] for (uint i = 0; i < TURNS * 4; i++) {
+        uint column = min(first_column + i % 4, p.n - 1);
+        uint chunk = min(first_chunk + i / 4 * TEAM_SIZE + team_member(), p.k / CHUNK - 1);
+        chunks[i] = weights_quads[start + column * p.pitch + chunk];
+        groups[i] = load_group(column, chunk);
+    }
+}
+
+void share_slab(uint first_chunk, uint first_row) {
+    barrier();
+    [[unroll]] for (uint first = 0; first < ROWS * SLAB_QUADS; first += GROUP_SIZE) {
+        uint at = first + invocation_index(), place = at / QUADS * PITCH + at % QUADS;
+        uint row = min(first_row + at / SLAB_QUADS, p.rows - 1) * PARTS;
+        uint depth = min(first_chunk * CHUNK + at % SLAB_QUADS * 4, p.k - 4);
+        vec4 values = fetch4(row, depth, p.k, 0), second = MODE == PLAIN ? vec4(0) : fetch4(row + 1, depth, p.k, 0);
+        if (first + GROUP_SIZE > ROWS * SLAB_QUADS && at >= ROWS * SLAB_QUADS) break;
+        slab[place] = values;
+        if (MODE != PLAIN) second_parts[place] = MODE == NORMALIZED ? dot(second, second) : second.x;
+    }
+    barrier();
+}
+
+vec4 weights_of(uvec4 chunk, uint quad, float zero) {
+    if (CODE_BITS == 32) return uintBitsToFloat(chunk);
+    if (CODE_BITS == 16) return vec4(unpack_pair(chunk[quad * 2 % 4], FORMAT), unpack_pair(chunk[(quad * 2 + 1) % 4], FORMAT));
+    return decode_quad(CODE_BITS == 8 ? chunk[quad % 4] : chunk[quad / 2] >> quad % 2 * 16, zero);
+}
+
+// The two scales together span more than float32 does, so they are applied in halves.
+float block_scaled(float sum, float scale, float row_scale) {
+    int exponent = int(scale + row_scale) - 254;
+    precise float scaled = sum * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+    return scale == 255 || row_scale == 255 ? NOT_A_NUMBER : scaled;
+}
+
+void multiply_chunks(uint turn) {
+    uint place = (turn * TEAM_SIZE + team_member()) * PITCH;
+    vec4 products[ROWS];
+    [[unroll]] for (uint row = 0; row < ROWS; row++) products[row] = vec4(0);
+    [[unroll]] for (uint quad = 0; quad < QUADS; quad++) {
+        mat4 block;
+        [[unroll]] for (uint i = 0; i < 4; i++) block[i] = weights_of(chunks[turn * 4 + i], quad, groups[turn * 4 + i].y);
+        block = transpose(block);
+        [[unroll]] for (uint row = 0; row < ROWS; row++) {
+            vec4 values = slab[row * SLAB_CHUNKS * PITCH + place + quad];
+            [[unroll]] for (uint i = 0; i < 4; i++) products[row] = fma(block[i], vec4(values[i]), products[row]);
+            if (MODE == NORMALIZED) squares[row] += second_parts[row * SLAB_CHUNKS * PITCH + place + quad];
+        }
+    }
+    [[unroll]] for (uint row = 0; row < ROWS; row++) {
+        float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : 127;
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            float scale = groups[turn * 4 + i].x;
+            sums[row][i] += IS_E2M1 ? block_scaled(products[row][i], scale, row_scale) : products[row][i] * scale;
+        }
+    }
+}
+
+void main() {
+    if (MODE == BLOCK_SCALED && fetch4(1, 0, p.k, 0).x < 0) return;
+    prepare_codes();
+    uint column = team_index() * 4;
+    for (uint first_row = 0; first_row < p.rows; first_row += ROWS) {
+        squares = vec4(0);
+        [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] = vec4(0);
+        for (uint first = 0; first < p.k / CHUNK; first += SLAB_CHUNKS) {
+            fetch_weights(first, column);
+            share_slab(first, first_row);
+            [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
+                if (first + turn * TEAM_SIZE + team_member() < p.k / CHUNK) multiply_chunks(turn);
+            }
+        }
+        vec4 factors = MODE == NORMALIZED ? inversesqrt(team_reduce(squares) / float(p.k) + p.epsilon) : vec4(1);
+        [[unroll]] for (uint row = 0; row < ROWS; row++) {
+            vec4 total = team_reduce(sums[row]) * factors[row];
+            if (team_member() == 0 && column < p.n && first_row + row < p.rows) emit4(first_row + row, column, p.n, total);
+        }
+    }
+}

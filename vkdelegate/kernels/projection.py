@@ -1,0 +1,133 @@
+"""Launches products of a few rows with a matrix of weights, which may be quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.chain import sink_into
+from vkdelegate.ir.expr import Expr, Position, where
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.push_constants import pushed
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, VECTOR_BYTES, Tensor, ceil_div
+from vkdelegate.kernels.launch import (
+    INVOCATIONS_PER_CORE,
+    group_size,
+    power_of_two_above,
+    team_groups,
+    with_subgroups,
+)
+
+MOST_ROWS = 4  # that one pass over the weights serves
+_MOST_CODES = 1 << 31  # in one binding, since shaders count them in 32 bits
+
+
+class Mode(IntEnum):
+    """What the second part of a row means. See glsl/projection.comp."""
+
+    PLAIN = 0
+    NORMALIZED = 1
+    BLOCK_SCALED = 2
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """N by K weights as shaders read them: rows of whole, aligned 16-byte chunks.
+
+    `scales` is dense: [N, groups], or [N, groups, 2] with each group's zero. E2M1 `codes` are bytes
+    that hold two each, and their scales are E8M0 bytes.
+    """
+
+    codes: Tensor
+    format: DType
+    scales: Tensor | None = None
+
+    @property
+    def depth(self) -> int:
+        return self.codes.shape[1] * self.codes.storage.dtype.bits // self.format.bits
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """For glsl/packed/codes.glsl."""
+        return {
+            "FORMAT": self.format,
+            "SCALE_GROUP": 0 if self.scales is None else self.depth // self.scales.shape[1],
+            "HAS_ZEROS": self.scales is not None and self.scales.rank == 3,
+        }
+
+    @property
+    def scales_to_bind(self) -> Tensor:
+        return self.codes if self.scales is None else self.scales
+
+    def pieces(self, builder: Builder, result: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
+        """Parts that fit a binding, each with its columns of `result`. Scales start a binding."""
+        count = self.codes.shape[0]
+        middle = count // (2 * BINDING_ALIGNMENT) * BINDING_ALIGNMENT or BINDING_ALIGNMENT
+        if middle >= count or (builder.fits(self.codes) and 2 * self.codes.reach < _MOST_CODES):
+            yield self, result
+            return
+        for span in ((0, middle), (middle, count - middle)):
+            scales = None if self.scales is None else self.scales.narrow(0, *span)
+            part = replace(self, codes=self.codes.narrow(0, *span), scales=scales)
+            yield from part.pieces(builder, result.narrow(1, *span))
+
+
+def chunk_length(dtype: DType) -> int:
+    return 8 * VECTOR_BYTES // dtype.bits
+
+
+def project(
+    builder: Builder,
+    rows: Expr,
+    matrix: Matrix,
+    result: Tensor,
+    mode: Mode = Mode.PLAIN,
+    second_part: Expr | None = None,
+    epsilon: float = 0.0,
+) -> None:
+    """`result = rows @ matrix.T`. The rows are [M, 1, ...], and K spans all later dimensions."""
+    if second_part is not None:
+        rows = where(Position(2, 1, len(rows.shape)) < 1, rows, second_part)
+    whole = builder.source(rows, rows.shape, 2, reserved=3)
+    for part, columns in matrix.pieces(builder, result):
+        teams, codes = ceil_div(columns.shape[1], 4), part.codes
+        for source, sink in builder.pieces(1, whole, sink_into(columns, 1)):
+            constants = _layout(builder.features, part, teams, min(sink.rows, MOST_ROWS))
+            groups = team_groups(constants, teams)
+            pitch = codes.strides[0] // chunk_length(codes.storage.dtype)
+            step = Step(
+                with_subgroups("projection", builder.features),
+                groups,
+                constants | part.constants | {"MODE": mode},
+                pushed(rows=sink.rows, n=sink.columns, k=part.depth, pitch=pitch, epsilon=epsilon),
+                {"weights": codes, "scales": part.scales_to_bind},
+                source=source,
+                sink=sink,
+                source_reads=groups,
+                variant=f"{part.format}{' normalized' * (mode is Mode.NORMALIZED)}",
+                flops=2 * min(sink.rows, MOST_ROWS) * sink.columns * part.depth,
+            )
+            builder.add(step)
+
+
+def _layout(features: Features, matrix: Matrix, teams: int, rows: int) -> dict[str, int]:
+    length = chunk_length(matrix.format)
+    chunks, wanted = matrix.depth // length, features.cores * INVOCATIONS_PER_CORE
+    largest_group = group_size(features)
+    room = features.max_shared_bytes - 16 * largest_group - 64
+    most_chunks = room // (rows * (length // 4 | 1) * 20)
+    most_turns = 4 if matrix.format.bits > 4 else 2
+
+    # Teams grow until one slab covers K or the device is full, as far as shared memory allows.
+    team = min(power_of_two_above(chunks), 32)
+    while team * most_turns < chunks and team * teams < wanted and team < largest_group:
+        team *= 2
+    while team > most_chunks:
+        team //= 2
+    size = largest_group if 2 * team * teams >= wanted else max(team, group_size(features, 128))
+    turns = min(ceil_div(chunks, team), most_turns, most_chunks // team)
+    return {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}

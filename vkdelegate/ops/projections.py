@@ -1,0 +1,174 @@
+"""Products that read what their operands were made from: quantized weights, or a norm's input.
+
+The operator that makes such an operand lowers as usual, and leaves a note in `builder.origins`.
+When nothing else reads its result, its steps are dead and never run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, Position, as_float, positions, where
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Tensor
+from vkdelegate.kernels import mxfp4, packed
+from vkdelegate.kernels.operands import multiplies_in_half
+from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
+from vkdelegate.kernels.rows import Normalization, normalize
+from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.table import operator
+
+_CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT4)
+
+
+@dataclass(frozen=True)
+class Normalized:
+    """`result` is `x` over the root mean square of each row, times `gain`."""
+
+    result: Tensor
+    x: Tensor
+    gain: Tensor | None
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """The N by K matrix `result` is `(codes - zeros) * scales`, where those two are [N, groups].
+
+    With `is_mxfp4`, the codes and the scales are that format's bytes.
+    """
+
+    result: Tensor
+    codes: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    is_mxfp4: bool = False
+
+
+def note(builder: Builder, origin: Normalized | Dequantized) -> None:
+    builder.origins[origin.result.storage] = origin
+
+
+def note_conversion(builder: Builder, x: Tensor, result: Tensor) -> None:
+    """Weight-only quantization may be written as a cast, a product, and then the scales."""
+    is_weight = x.storage.place is Place.WEIGHT and x.storage.dtype in _CODE_TYPES
+    if is_weight and x.rank == 2 and result.is_float:
+        order = x.order
+        note(builder, Dequantized(result.permute(order), x.permute(order)))
+
+
+@operator("fused::rms_norm")
+def rms_norm(builder: Builder, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
+    require(x.is_float, "it normalizes floats")
+    unit = normalize(builder, x, range(x.rank)[-1:], Normalization.RMS_NORM, epsilon)
+    result = as_tensor(builder, unit if gain is None else unit * gain, x.dtype)
+    if x.rank and result.shape == x.shape and (gain is None or gain.shape == x.shape[-1:]):
+        note(builder, Normalized(result, x, gain, epsilon))
+    return result
+
+
+def product_from_origins(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """`a @ b` for floats, or None if no note helps."""
+    if not builder.origins or b.rank != 2:
+        return None
+    weights, count = b.transpose(), prod(a.shape[:-1])
+    source = dequantized(builder, weights)
+    norm = _normalized(builder, a) if count <= MOST_ROWS else None
+    matrix, factors = _as_matrix(builder, source) if source else (None, None)
+    if norm and not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
+        matrix = Matrix(weights, weights.storage.dtype)
+    if matrix is None:
+        return None
+
+    shape = (count, a.shape[-1])
+    if norm:
+        result = builder.empty((count, b.shape[1]), DType.FLOAT32)
+        x = builder.reshape(norm.x, shape).unsqueeze(1)
+        rows = x if norm.gain is None else x * norm.gain
+        project(builder, rows, matrix, result, Mode.NORMALIZED, x, norm.epsilon)
+    elif matrix.format is DType.FLOAT4_E2M1:
+        result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix)
+    else:
+        half = multiplies_in_half(builder, a, b)
+        result = packed.multiply(builder, builder.reshape(a, shape), matrix, half)
+    if factors is not None:
+        result = builder.compute(result * factors, DType.FLOAT32)
+    return builder.reshape(result, (*a.shape[:-1], b.shape[1]))
+
+
+def dequantized(builder: Builder, matrix: Tensor) -> Dequantized | None:
+    origin = builder.origins.get(matrix.storage)
+    return origin if isinstance(origin, Dequantized) and _is_same(origin.result, matrix) else None
+
+
+def dequantized_rows(builder: Builder, table: Dequantized, row: Expr, shape: list[int]) -> Tensor:
+    """The rows of a quantized table. `row` has their `shape`, and then two dimensions of size 1."""
+    groups = 1 if table.scales is None else table.scales.shape[1]
+    group, column = positions((groups, table.result.shape[1] // groups))
+    codes = table.codes.unflatten(1, (groups, table.codes.shape[1] // groups))
+    if table.is_mxfp4:
+        assert table.scales is not None
+        code = mxfp4.nibble(builder.take(codes, [row, group, column // 2]), column & 1)
+        value = mxfp4.scaled(mxfp4.unit_value(code), builder.take(table.scales, [row, group]))
+    else:
+        value = as_float(builder.take(codes, [row, group, column]))
+        if table.zeros is not None:
+            value -= builder.take(table.zeros, [row, group])
+        if table.scales is not None:
+            value *= builder.take(table.scales, [row, group])
+    result = builder.compute(value, table.result.dtype, order=range(len(value.shape)))
+    return builder.reshape(result, (*shape, table.result.shape[1]))
+
+
+def mxfp4_matrix(builder: Builder, codes: Tensor, scales: Tensor) -> Matrix:
+    return Matrix(_from_start(builder, codes), DType.FLOAT4_E2M1, _from_start(builder, scales))
+
+
+def _normalized(builder: Builder, rows: Tensor) -> Normalized | None:
+    """The norm whose rows these are, or those of them that a slice has picked."""
+    origin = builder.origins.get(rows.storage)
+    if not isinstance(origin, Normalized) or not origin.result.is_contiguous:
+        return None
+    width, x = origin.result.shape[-1], origin.x
+    if rows.shape[-1] != width or rows.offset % width or not rows.is_contiguous:
+        return None
+    picked = builder.reshape(x, (x.numel // width, width))
+    picked = picked.narrow(0, rows.offset // width, rows.numel // width)
+    return Normalized(rows, picked, origin.gain, origin.epsilon)
+
+
+def _as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Tensor | None]:
+    """What kernels can read, if anything, and the factors that their columns then lack."""
+    codes, scales = source.codes, source.scales
+    if source.is_mxfp4:
+        assert scales is not None
+        return mxfp4_matrix(builder, codes, scales), None
+    stored = codes.storage.dtype
+    if stored not in _CODE_TYPES or not codes.has_aligned_rows(chunk_length(stored)):
+        return None, None
+    if scales is None or (scales.shape[1] == 1 and source.zeros is None):
+        return Matrix(codes, stored), None if scales is None else scales.select(1, 0)
+    if codes.shape[1] // scales.shape[1] % chunk_length(stored) or not codes.is_contiguous:
+        return None, None
+    if source.zeros is None:
+        return Matrix(codes, stored, _from_start(builder, scales)), None
+    return Matrix(codes, stored, builder.prepacked(_interleaved, scales, source.zeros)), None
+
+
+def _from_start(builder: Builder, tensor: Tensor) -> Tensor:
+    """Dense, and at the start of its binding."""
+    is_ready = tensor.is_contiguous and tensor.offset % BINDING_ALIGNMENT == 0
+    return tensor if is_ready else builder.prepacked(Builder.copy, tensor)
+
+
+def _interleaved(builder: Builder, scales: Tensor, zeros: Tensor) -> Tensor:
+    pairs = where(Position(2) < 1, scales.unsqueeze(2), zeros.unsqueeze(2))
+    return builder.compute(pairs, DType.FLOAT32, order=range(3))
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    dims = zip(one.shape, one.strides, other.strides)
+    same_strides = all(size == 1 or left == right for size, left, right in dims)
+    return (one.shape, one.offset) == (other.shape, other.offset) and same_strides

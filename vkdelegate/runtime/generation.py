@@ -1,0 +1,89 @@
+"""Generates tokens with a program that `export_causal_lm` made."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from vkdelegate.errors import InputError
+from vkdelegate.runtime.model import Model
+
+_PREFILL_TOKENS = 256  # a longer prompt is read in parts, which bounds memory and repeats plans
+
+
+def generate(
+    model: Model,
+    prompt: ArrayLike,
+    max_tokens: int,
+    *,
+    stop: int | Iterable[int] = (),
+    temperature: float = 0.0,
+    top_p: float = 1.0,
+    seed: int | None = None,
+) -> Iterator[int]:
+    """Yields the tokens that follow `prompt`. A model has one cache, so it serves one at a time.
+
+    Args:
+        model: A loaded program from `export_causal_lm`.
+        prompt: Token ids, of shape [n] or [1, n].
+        max_tokens: The most tokens to yield.
+        stop: The tokens that end the answer. They are not yielded.
+        temperature: 0 takes the likeliest token, which the GPU picks. More samples.
+        top_p: Samples among the fewest likeliest tokens whose probabilities add up to this.
+        seed: Makes sampling repeatable.
+    """
+    if not isinstance(model, Model) or not {"forward", "logits"} <= set(model.methods):
+        raise InputError("generate takes a loaded model that vkdelegate.export_causal_lm made.")
+    tokens = np.asarray(prompt)
+    if not tokens.size or tokens.dtype.kind not in "iu" or tokens.shape[:-1] not in ((), (1,)):
+        raise InputError("The prompt must be one sequence of at least one token id.")
+    if not isinstance(max_tokens, Integral) or max_tokens < 0:
+        raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
+    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
+    if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    logits, random = model.method("logits"), np.random.default_rng(seed)
+
+    def choose(likeliest: int) -> int:
+        return sample(logits(), temperature, top_p, random.random()) if temperature else likeliest
+
+    stops = set(stop) if isinstance(stop, Iterable) else {stop}
+    row = tokens.astype(np.int64).reshape(1, -1)
+    return _stream(model.method("forward"), row, max_tokens, stops, choose)
+
+
+def _stream(
+    forward: Model,
+    prompt: NDArray[np.int64],
+    max_tokens: int,
+    stops: set[int],
+    choose: Callable[[int], int],
+) -> Iterator[int]:
+    length = prompt.shape[1]
+    last = (length - 1) // _PREFILL_TOKENS * _PREFILL_TOKENS
+    for first in range(0, last, _PREFILL_TOKENS):
+        forward(prompt[:, first : first + _PREFILL_TOKENS], np.array([first], np.int64))
+    tokens, start = prompt[:, last:], last
+    for _, following in zip(range(max_tokens), count(length)):
+        token = choose(int(forward(tokens, np.array([start], np.int64))[0]))
+        if token in stops:
+            return
+        yield token
+        tokens, start = np.array([[token]], np.int64), following
+
+
+def sample(logits: NDArray[Any], temperature: float, top_p: float, uniform: float) -> int:
+    """The token at the fraction `uniform` of the probability that `top_p` leaves."""
+    order = np.argsort(-logits, kind="stable") if top_p < 1 else np.arange(len(logits))
+    totals = np.cumsum(np.exp((logits[order].astype(np.float64) - logits.max()) / temperature))
+    if not np.isfinite(totals[-1]):
+        raise InputError("The model's logits are not finite. Export it with precision='fp32'.")
+    kept = totals[np.searchsorted(totals, top_p * totals[-1])]
+    return int(order[np.searchsorted(totals, uniform * kept, side="right")])
