@@ -58,7 +58,7 @@ class Ref:
     index: int
 
 
-Argument: TypeAlias = "None | bool | int | float | str | DType | Ref | tuple[Argument, ...]"
+Argument: TypeAlias = "bool | int | float | str | DType | Ref | tuple[Argument, ...] | None"
 
 
 @dataclass(frozen=True)

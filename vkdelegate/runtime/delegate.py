@@ -106,7 +106,7 @@ class Delegate:
             for _ in range(repeats):
                 self._execute(plan, recording, inputs)
                 runs.append(
-                    [time for commands in recording.submissions for time in commands.wave_seconds()]
+                    [time for commands in recording.commands for time in commands.wave_seconds()]
                 )
             nodes = plan.graph.nodes
             return [
@@ -209,8 +209,7 @@ class Delegate:
         if fault is not None:
             fault[0] = 0
         recording.host.flush()
-        for commands in recording.submissions:
-            commands.run()
+        self._context.execute(recording.submissions)
         recording.host.invalidate()
         if fault is not None and fault[0]:
             raise InputError(f"The call failed: {plan.faults[fault[0] - 1]}.")

@@ -35,7 +35,7 @@ class DeviceTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The type of what `numpy` returns. NumPy has no bfloat16, so that is widened to float32."""
+        """The type of what `numpy` returns. NumPy has no bfloat16, so that becomes float32."""
         return np.dtype(np.float32) if self._dtype is DType.BFLOAT16 else self._dtype.numpy
 
     def numpy(self) -> NDArray[Any]:

@@ -14,6 +14,7 @@ from vkdelegate.runtime.compute_graph import Address, ComputeGraph
 from vkdelegate.runtime.guards import BoundedBuilder
 from vkdelegate.runtime.lowering import Lowered, Lowering
 from vkdelegate.runtime.vk.commands import Commands
+from vkdelegate.runtime.vk.context import Submission
 from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.weights import Weights
 
@@ -22,7 +23,8 @@ from vkdelegate.runtime.weights import Weights
 class Recording:
     """A plan tied to actual memory. The arrays are views of the mapped inputs and outputs."""
 
-    submissions: list[Commands]
+    commands: list[Commands]
+    submissions: list[Submission]  # one for each of those
     host: Allocation
     inputs: list[tuple[int, NDArray[Any]]]
     outputs: list[NDArray[Any] | None]
@@ -83,8 +85,10 @@ class Plan:
             return data.view(value.dtype.numpy).reshape(value.shape)
 
         flag = self.graph.fault_flag
+        commands = self.graph.record(self._weights.device, arenas, addresses, timed)
         return Recording(
-            self.graph.record(self._weights.device, arenas, addresses, timed),
+            commands,
+            [each.submission for each in commands],
             host,
             [(at, array) for at, array in enumerate(map(mapped, self.inputs)) if array is not None],
             [mapped(output) for output in self.outputs],

@@ -18,6 +18,7 @@ _WORK_PER_CORE_AND_SUBMISSION = 4e9
 _WORK_PER_BOUND_BYTE = 8
 _WORK_PER_INSTRUCTION = 2
 _WORK_PER_DISPATCH = 1e6
+_MOST_SLICES = 4096
 
 
 def budget(features: Features) -> float:
@@ -35,20 +36,16 @@ def work_of(node: DispatchNode) -> float:
 
 def slice_count(work: float, features: Features) -> int:
     """Into how many parts to cut one dispatch. A cut idles the GPU, so there is some leeway."""
-    return ceil(work / (2 * budget(features)))
+    return min(ceil(work / (2 * budget(features))), _MOST_SLICES, features.max_groups)
 
 
 def sliced(launch: Launch, count: int) -> Iterator[Launch]:
-    """Parts of a launch's grid. Rows stay whole, since shaders number groups by a row's length."""
-    width, height = launch.grid
-    length = height if height > 1 else width
-    step = ceil_div(length, count)
-    for start in range(0, length, step):
-        size = min(step, length - start)
-        if height > 1:
-            yield launch._replace(grid=(width, size), base=(0, start))
-        else:
-            yield launch._replace(grid=(size, 1), base=(start, 0))
+    """Parts of a launch's grid. Each is whole rows, since shaders number groups by row length."""
+    groups = prod(launch.grid)
+    rows = max(launch.grid[1], min(count, groups))
+    width, step = ceil_div(groups, rows), ceil_div(rows, count)
+    for start in range(0, rows, step):
+        yield launch._replace(grid=(width, min(step, rows - start)), base=(0, start))
 
 
 def split(

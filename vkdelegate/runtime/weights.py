@@ -63,17 +63,14 @@ class Weights:
                 f"The weight {value.name!r} is not in the file. If the model was exported with "
                 "external weights, load it with its .ptd file."
             )
-        found, needed = (
-            len(self._named_data[value.data_key]),
-            storage.dtype.byte_size(storage.count),
-        )
-        if found != needed:
+        data = np.frombuffer(self._named_data[value.data_key], np.uint8)
+        if len(data) != (needed := storage.dtype.byte_size(storage.count)):
             raise FormatError(
-                f"The file is damaged: {value.name!r} has {found} bytes, not {needed}."
+                f"The file is damaged: {value.name!r} has {len(data)} bytes, not {needed}."
             )
-        if storage.dtype is DType.BOOL:  # operators count on these, and turn them into indices
-            if np.frombuffer(self._named_data[value.data_key], np.uint8).max(initial=0) > 1:
-                raise FormatError(f"The file is damaged: {value.name!r} is not all 0 and 1.")
+        # Operators count on booleans being 0 or 1, and turn them into indices.
+        if storage.dtype is DType.BOOL and data.max(initial=0) > 1:
+            raise FormatError(f"The file is damaged: {value.name!r} is not all 0 and 1.")
 
     def require(self, storages: Iterable[Storage]) -> None:
         """Puts these weights and this state on the device, unless they are there already."""

@@ -6,6 +6,7 @@ Calls go through the `vulkan` package's cffi library, which costs a sixth of its
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from vkdelegate.errors import DeviceError, DeviceLostError, OutOfMemoryError
@@ -65,7 +66,7 @@ def listing(kind: str, query: Callable[..., Any], *arguments: Any, tag: int = 0)
 
 def chained(*structs: Any) -> Any:
     """Links structs through `pNext` and returns a pointer to the first. Keep them all alive."""
-    for struct, following in zip(structs, structs[1:], strict=False):
+    for struct, following in pairwise(structs):
         struct.pNext = ffi.addressof(following)
     return ffi.addressof(structs[0]) if structs else NULL
 

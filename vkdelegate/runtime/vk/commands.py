@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vkdelegate.errors import DeviceError
 from vkdelegate.runtime.vk.api import NULL, Handle, call, ffi, lib, vk
-from vkdelegate.runtime.vk.context import Owned
+from vkdelegate.runtime.vk.context import Owned, Submission
 from vkdelegate.runtime.vk.device import Device
 from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.vk.pipelines import Pipeline
@@ -47,13 +47,13 @@ class Commands:
         pool = self._own(
             "CommandPool", vk.VkCommandPoolCreateInfo(queueFamilyIndex=device.physical.queue_family)
         )
-        self._fence = ffi.new("VkFence*", self._own("Fence", vk.VkFenceCreateInfo()))
+        fence = ffi.new("VkFence*", self._own("Fence", vk.VkFenceCreateInfo()))
         buffers = ffi.new("VkCommandBuffer*")
         info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
         call("vkAllocateCommandBuffers", self._context.handle, ffi.addressof(info), buffers)
         self._buffer = buffers[0]
         self._submit_info = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
-        self._submission = ffi.addressof(self._submit_info)
+        self.submission = Submission(ffi.addressof(self._submit_info), fence)
         begin = vk.VkCommandBufferBeginInfo()
         call("vkBeginCommandBuffer", self._buffer, ffi.addressof(begin))
 
@@ -146,7 +146,7 @@ class Commands:
         return self
 
     def run(self) -> None:
-        self._context.execute(self._submission, self._fence)
+        self._context.execute([self.submission])
 
     def wave_seconds(self) -> list[float]:
         """How long each wave took in the last run of a timed recording."""

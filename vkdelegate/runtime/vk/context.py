@@ -11,9 +11,10 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from vkdelegate.errors import DeviceError, DeviceLostError
 from vkdelegate.runtime.vk.api import NULL, Handle, call, check, create, ffi, lib, vk
@@ -23,11 +24,17 @@ from vkdelegate.runtime.vk.physical import PhysicalDevice
 # A blocking wait wakes up to 0.2 ms late, so short work is polled for.
 _POLL_SECONDS = 0.005
 _BLOCK_SECONDS = 0.05  # Python handles Ctrl-C only between waits
+_MOST_QUEUED = 4  # enough to keep the GPU busy, and little to wait out after Ctrl-C
 _TIME_LIMITS = {"software": 600.0}
 _USUAL_TIME_LIMIT = 60.0
 
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 _busy: set[Context] = set()  # keeps a device alive until the work that was left on it ends
+
+
+class Submission(NamedTuple):
+    info: Any  # a pointer to a VkSubmitInfo, or null to wait for all earlier work
+    fence: Any  # a pointer to an unsignalled fence
 
 
 class Context:
@@ -56,18 +63,22 @@ class Context:
         """Whether what its owner has given up is really out of use."""
         return not (self._unfinished or self.forked)
 
-    def execute(self, submission: Any, fence: Any) -> None:
-        """Submits work and returns once it is done. `fence` points to an unsignalled fence."""
+    def execute(self, submissions: Sequence[Submission]) -> None:
+        """Runs these in order, and returns once all are done."""
+        running: list[Any] = []
         try:
-            with self._queue_lock:
-                result = lib.vkQueueSubmit(self._queue, 1 if submission else 0, submission, fence[0])
-            if result:
-                check("vkQueueSubmit", result)
-            self._wait(fence)
-            if result := lib.vkResetFences(self.handle, 1, fence):
-                check("vkResetFences", result)
+            for info, fence in submissions:
+                if len(running) == _MOST_QUEUED:
+                    self._wait_for_first(running)
+                running.append(fence)
+                with self._queue_lock:
+                    result = lib.vkQueueSubmit(self._queue, 1 if info else 0, info, fence[0])
+                if result:
+                    check("vkQueueSubmit", result)
+            while running:
+                self._wait_for_first(running)
         except BaseException as error:
-            self._unfinished.append(fence)
+            self._unfinished += running
             self.troubled = True
             _busy.add(self)
             if isinstance(error, DeviceLostError):
@@ -85,7 +96,7 @@ class Context:
                 # Their own fences will not do: an interrupt may have come before the submission.
                 with Owned(self) as marker:
                     fence = marker.create("Fence", vk.VkFenceCreateInfo())
-                    self.execute(NULL, ffi.new("VkFence*", fence))
+                    self.execute([Submission(NULL, ffi.new("VkFence*", fence))])
                 for fence in left:
                     call("vkResetFences", self.handle, 1, fence)
             self._forget(len(left))
@@ -99,7 +110,8 @@ class Context:
                 function = "vkFreeMemory" if kind == "DeviceMemory" else f"vkDestroy{kind}"
                 getattr(lib, function)(self.handle, handle, NULL)
 
-    def _wait(self, fence: Any) -> None:
+    def _wait_for_first(self, running: list[Any]) -> None:
+        fence = running[0]
         status, handle, polled = lib.vkGetFenceStatus, self.handle, fence[0]
         deadline = perf_counter() + self._poll_seconds
         while (result := status(handle, polled)) > 0 and perf_counter() < deadline:
@@ -108,7 +120,7 @@ class Context:
         waited = 0.0
         while result > 0:
             if waited >= self._time_limit:
-                self._overdue.append(fence)
+                self._overdue += running
                 raise DeviceLostError(
                     f"It did not finish within {self._time_limit:g} s; "
                     "if it is only slow, raise VKDELEGATE_TIMEOUT."
@@ -117,6 +129,9 @@ class Context:
             waited += _BLOCK_SECONDS
         if result:
             check("vkWaitForFences", result)
+        if result := lib.vkResetFences(handle, 1, fence):
+            check("vkResetFences", result)
+        del running[0]
 
     def _lose(self, error: DeviceLostError) -> None:
         self.loss = self.loss or str(error)

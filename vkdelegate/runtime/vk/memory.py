@@ -55,7 +55,9 @@ class Block:
         self.gaps = [(0, size)]
         self.owned = Owned(context)
         try:
-            self.buffer = self.owned.create("Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE))
+            self.buffer = self.owned.create(
+                "Buffer", vk.VkBufferCreateInfo(size=size, usage=_USAGE)
+            )
             self._allocate(context.physical)
             call("vkBindBufferMemory", self.device, self.buffer, self.memory, 0)
             if host:
