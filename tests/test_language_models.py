@@ -65,7 +65,9 @@ def test_long_prompts_are_read_in_parts_and_a_full_cache_is_an_error(llama):
             with pytest.raises(vkdelegate.InputError, match="context of 300"):
                 loaded(np.ones((1, count), np.int64), np.array([start]))
         loaded(np.array([prompt[-1:]]), np.array([CONTEXT - 2]))  # the cache is as it was
-        assert_matches(torch.from_numpy(loaded.method("logits")()), last_logits(model, prompt), 1e-4)
+        assert_matches(
+            torch.from_numpy(loaded.method("logits")()), last_logits(model, prompt), 1e-4
+        )
 
 
 def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama):
@@ -82,14 +84,18 @@ def test_other_architectures():
     with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16)) as loaded:
         assert_continues_like(model, loaded, PROMPT, 4)
     model = build("mistral")
-    with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16, precision="fp16")) as loaded:
+    with vkdelegate.load(
+        vkdelegate.export_causal_lm(model, context=16, precision="fp16")
+    ) as loaded:
         assert_continues_like(model, loaded, PROMPT, 4, tolerance=1e-2)
     assert model.config._attn_implementation == "sdpa"
 
 
 def test_models_that_a_cache_would_get_wrong_are_refused():
     capped = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **HEADS))
-    own_attention = transformers.BloomForCausalLM(transformers.BloomConfig(100, 16, 1, 2))
+    own_attention = transformers.BloomForCausalLM(
+        transformers.BloomConfig(vocab_size=100, n_layer=1)
+    )
     for model, context, reason in (
         (capped, 16, "softcap"),
         (own_attention, 16, "AttentionInterface"),

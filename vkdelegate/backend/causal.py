@@ -59,6 +59,7 @@ def export_causal_lm(
 class Decoder(torch.nn.Module):
     """The model with a cache of ours in each attention layer, and without its own."""
 
+    model: Any
     logits: Tensor
 
     def __init__(self, model: Any, context: int, cache_dtype: torch.dtype | None = None) -> None:
@@ -66,10 +67,10 @@ class Decoder(torch.nn.Module):
 
         super().__init__()
         AttentionInterface.register(_IMPLEMENTATION, _attention)
-        self.model: Any = copy_sharing_tensors(model).eval()
+        model = self.model = copy_sharing_tensors(model).eval()
         tokens = torch.arange(1, _PROBE_TOKENS + 1)[None]
-        expected = self.model(input_ids=tokens, use_cache=False).logits[0, -1].float()
-        self.model.config._attn_implementation = _IMPLEMENTATION
+        expected = model(input_ids=tokens, use_cache=False).logits[0, -1].float()
+        model.config._attn_implementation = _IMPLEMENTATION
         self.register_buffer("logits", torch.zeros_like(expected))
         caches = self._probe(tokens, expected, context)
         for layer, cache in enumerate(caches):
@@ -125,7 +126,11 @@ class Decoder(torch.nn.Module):
         slides = "sliding_attention" in (
             getattr(config, "layer_types", None) or ["sliding_attention"]
         )
-        if slides and (getattr(config, "sliding_window", 0) or context) < context and not any(windows):
+        if (
+            slides
+            and (getattr(config, "sliding_window", 0) or context) < context
+            and not any(windows)
+        ):
             raise _unsupported("its sliding window is known only to its mask")
         return list(caches.values())
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from itertools import chain
+from typing import Any
 
 import torch
 
 from vkdelegate.errors import ExportError
 
 
-def copy_sharing_tensors(model: torch.nn.Module) -> torch.nn.Module:
+def copy_sharing_tensors(model: torch.nn.Module) -> Any:
     shared = {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())}
     try:
         return copy.deepcopy(model, shared)

@@ -1,4 +1,5 @@
 #version 450
+#pragma variant PACKED
 // A tiled matrix product on cooperative matrices: float16 operands, float32 sums.
 #include "lib/cooperative.glsl"
 #include "gemm/operands.glsl"
@@ -6,7 +7,12 @@
 #define Chunk uvec4
 const uint CHUNK = 8;
 Chunk a_chunk(uint index) { return a_quads[index / CHUNK]; }
+#ifdef PACKED
+#include "packed/loader.glsl"
+#else
 Chunk b_chunk(uint index) { return b_quads[index / CHUNK]; }
+Chunk b_decoded(Chunk fetched) { return fetched; }
+#endif
 
 #include "gemm/tiles.glsl"
 
@@ -38,7 +44,7 @@ void share_step(uint stage, uint copy) {
         if (moves_a(i)) tiles[copy + a_place(i).x * A_PITCH + a_place(i).y] = a_fetched[stage * A_LOADS + i];
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        if (moves_b(i)) tiles[copy + A_SIZE + b_place(i).x * B_PITCH + b_place(i).y] = b_fetched[stage * B_LOADS + i];
+        if (moves_b(i)) tiles[copy + A_SIZE + b_place(i).x * B_PITCH + b_place(i).y] = b_decoded(b_fetched[stage * B_LOADS + i]);
     }
 }
 

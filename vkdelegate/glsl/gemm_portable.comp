@@ -1,4 +1,5 @@
 #version 450
+#pragma variant PACKED
 // A tiled matrix product for any device. Each invocation keeps a block of sums in registers.
 #include "lib/common.glsl"
 #include "gemm/operands.glsl"
@@ -6,7 +7,11 @@
 #define Chunk vec4
 const uint CHUNK = 4;
 Chunk a_chunk(uint index) { return a_load4(index); }
+#ifdef PACKED
+#include "packed/loader.glsl"
+#else
 Chunk b_chunk(uint index) { return b_load4(index); }
+#endif
 
 #include "gemm/tiles.glsl"
 

@@ -38,6 +38,8 @@ const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts
 
 shared vec4 slab[ROWS * SLAB_CHUNKS * PITCH];
 shared float second_parts[MODE == PLAIN ? 1 : ROWS * SLAB_CHUNKS * PITCH];
+// Looking a code up takes half the instructions that working it out does.
+shared float e2m1_values[16];
 
 uvec4 chunks[TURNS * 4];
 vec2 groups[TURNS * 4];  // each chunk's scale and zero
@@ -78,12 +80,15 @@ void share_slab(uint first_chunk, uint first_row) {
 vec4 weights_of(uvec4 chunk, uint quad, float zero) {
     if (CODE_BITS == 32) return uintBitsToFloat(chunk);
     if (CODE_BITS == 16) return vec4(unpack_pair(chunk[quad * 2 % 4], FORMAT), unpack_pair(chunk[(quad * 2 + 1) % 4], FORMAT));
-    return decode_quad(CODE_BITS == 8 ? chunk[quad % 4] : chunk[quad / 2] >> quad % 2 * 16, zero);
+    uint word = CODE_BITS == 8 ? chunk[quad % 4] : chunk[quad / 2] >> quad % 2 * 16;
+    if (!IS_E2M1) return decode_integers(word, zero);
+    uvec4 codes = uvec4(word) >> uvec4(0, 4, 8, 12) & 15u;
+    return vec4(e2m1_values[codes.x], e2m1_values[codes.y], e2m1_values[codes.z], e2m1_values[codes.w]);
 }
 
 // The two scales together span more than float32 does, so they are applied in halves.
 float block_scaled(float sum, float scale, float row_scale) {
-    int exponent = int(scale + row_scale) - 254;
+    int exponent = int(scale + row_scale) - 2 * E8M0_BIAS;
     precise float scaled = sum * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
     return scale == 255 || row_scale == 255 ? NOT_A_NUMBER : scaled;
 }
@@ -103,7 +108,7 @@ void multiply_chunks(uint turn) {
         }
     }
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
-        float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : 127;
+        float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : E8M0_BIAS;
         [[unroll]] for (uint i = 0; i < 4; i++) {
             float scale = groups[turn * 4 + i].x;
             sums[row][i] += IS_E2M1 ? block_scaled(products[row][i], scale, row_scale) : products[row][i] * scale;
@@ -113,7 +118,7 @@ void multiply_chunks(uint turn) {
 
 void main() {
     if (MODE == BLOCK_SCALED && fetch4(1, 0, p.k, 0).x < 0) return;
-    prepare_codes();
+    if (IS_E2M1 && invocation_index() < 16) e2m1_values[invocation_index()] = decode_e2m1(invocation_index()).x;
     uint column = team_index() * 4;
     for (uint first_row = 0; first_row < p.rows; first_row += ROWS) {
         squares = vec4(0);

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import prod
 
 from vkdelegate.format.dtypes import DType
@@ -127,6 +127,18 @@ def _filter_pieces(
             )
 
 
+def multiply_decoding(
+    builder: Builder,
+    a: Tensor,
+    codes: Tensor,
+    result: Tensor,
+    half: bool,
+    decoding: Callable[[Step], Step],
+) -> None:
+    """`result = a @ codes.T`, by the launch that `decoding` makes of the plain one."""
+    _gemm(builder, a, codes, result, a.shape[3], half, False, {}, image_sizes((), ()), decoding)
+
+
 def _gemm(
     builder: Builder,
     a: Tensor,
@@ -137,6 +149,7 @@ def _gemm(
     b_is_k_by_n: bool,
     constants: dict[str, int],
     sizes: list[PushConstantDataInfo],
+    adapt: Callable[[Step], Step] = lambda step: step,
 ) -> None:
     outer, inner, m, n = result.shape
     problem = tiles.Problem(outer * inner, m, n, depth)
@@ -162,7 +175,7 @@ def _gemm(
         variant=" ".join(filter(None, words)),
         flops=2 * prod(problem),
     )
-    builder.add(step)
+    builder.add(adapt(step))
     if splits > 1:
         parts: list[Expr] = [target.select(0, split) for split in range(splits)]
         builder.write(result, sum(parts[1:], parts[0]))

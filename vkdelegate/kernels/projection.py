@@ -24,6 +24,7 @@ from vkdelegate.kernels.launch import (
 
 MOST_ROWS = 4  # that one pass over the weights serves
 _MOST_CODES = 1 << 31  # in one binding, since shaders count them in 32 bits
+_BUFFERS_FOR_TWO_PARTS = 5
 
 
 class Mode(IntEnum):
@@ -92,6 +93,8 @@ def project(
     """`result = rows @ matrix.T`. The rows are [M, 1, ...], and K spans all later dimensions."""
     if second_part is not None:
         rows = where(Position(2, 1, len(rows.shape)) < 1, rows, second_part)
+        if builder.features.max_buffers < _BUFFERS_FOR_TWO_PARTS:
+            rows = builder.compute(rows, DType.FLOAT32, order=range(len(rows.shape)))
     whole = builder.source(rows, rows.shape, 2, reserved=3)
     for part, columns in matrix.pieces(builder, result):
         teams, codes = ceil_div(columns.shape[1], 4), part.codes

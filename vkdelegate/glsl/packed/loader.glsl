@@ -4,33 +4,54 @@
 
 INPUT(2, scales)
 
-// Taken off the exponent of every E8M0 scale. The source's one value says how much.
-int scale_shift;
+// The source's one value is taken off the exponent of every E8M0 scale.
+vec4 fetch_lanes(uint row, uint column);
+int scale_bias = E8M0_BIAS + int(fetch_lanes(0, 0).x);
 
-// The words that hold `count` codes, then either a scale and a zero, or a scale's word and index.
-uvec4 fetch_codes(uint index, uint count) {
-    uvec2 codes = count * CODE_BITS == 64 ? b_pairs[index / 8] : uvec2(b_words[index / (32 / CODE_BITS)], 0);
+// The words that hold a chunk's codes, then either a scale and a zero, or a scale's word and index.
+uvec4 fetch_codes(uint index) {
+    uvec2 codes = CHUNK * CODE_BITS == 64 ? b_pairs[index / 8] : uvec2(b_words[index / (32 / CODE_BITS)], 0);
     if (SCALE_GROUP == 0) return uvec4(codes, 0, 0);
     uint group = (index - p.b_offset) / max(SCALE_GROUP, 1);
     return uvec4(codes, HAS_ZEROS ? scales_pairs[group] : uvec2(scales_words[word_index(group, scales_type)], group));
 }
 
-float scale_of(uvec4 fetched) {
-    if (SCALE_GROUP == 0) return 1;
-    if (!IS_E2M1) return unpack_float(fetched.z, fetched.w, scales_type);
-    return power_of_two(int(unpack_long(fetched.z, fetched.w, UINT8).x) - 127 - scale_shift);
-}
+int exponent_of(uvec4 fetched) { return int(unpack_long(fetched.z, fetched.w, UINT8).x) - scale_bias; }
 
 vec4 decode_weights(uint word, uvec4 fetched) {
-    return decode_quad(word, HAS_ZEROS ? uintBitsToFloat(fetched.w) : 0) * scale_of(fetched);
+    if (IS_E2M1) return decode_e2m1(word) * power_of_two(exponent_of(fetched));
+    vec4 values = decode_integers(word, HAS_ZEROS ? uintBitsToFloat(fetched.w) : 0);
+    return SCALE_GROUP == 0 ? values : values * unpack_float(fetched.z, fetched.w, scales_type);
 }
 
-vec4 load_four_weights(uint index) {
-    uvec4 fetched = fetch_codes(index, 4);
+#ifdef SUBGROUPS  // the cooperative kernel, whose chunks are eight halves
+
+Chunk b_chunk(uint index) { return fetch_codes(index); }
+
+// decode_e2m1 for two halves at a time. They start at a quarter of their size.
+Chunk e2m1_halves(uvec4 fetched) {
+    uint scales = uint(clamp(exponent_of(fetched) + 2 + 15, 0, 30)) * 0x04000400u;
+    Chunk halves;
+    [[unroll]] for (int i = 0; i < 4; i++) {
+        uint spread = bitfieldExtract(fetched.x, 8 * i, 8) * 0x200200u;
+        f16vec2 sizes = unpackFloat2x16(spread & 0x0E000E00u | 0x30003000u);
+        sizes = min(sizes, fma(sizes, f16vec2(2), f16vec2(-0.25)));
+        halves[i] = packFloat2x16(sizes * unpackFloat2x16(spread << 3 & 0x80008000u | scales));
+    }
+    return halves;
+}
+
+Chunk b_decoded(Chunk fetched) {
+    if (IS_E2M1) return e2m1_halves(fetched);
+    vec4 low = decode_weights(fetched.x, fetched), high = decode_weights(CODE_BITS == 8 ? fetched.y : fetched.x >> 16, fetched);
+    return Chunk(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
+#else
+
+Chunk b_chunk(uint index) {
+    uvec4 fetched = fetch_codes(index);
     return decode_weights(fetched.x >> index * CODE_BITS % 32, fetched);
 }
 
-uvec4 as_eight_halves(uvec4 fetched) {
-    vec4 low = decode_weights(fetched.x, fetched), high = decode_weights(CODE_BITS == 8 ? fetched.y : fetched.x >> 16, fetched);
-    return uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
-}
+#endif
