@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test conformance lint format shaders check-install
+.PHONY: demo test conformance models lint format shaders check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -16,6 +16,9 @@ test: ## run the tests; PYTEST_ARGS passes options on
 
 conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a pattern, --jobs or --resume
 	@OMP_NUM_THREADS=1 $(GPU) python scripts/conformance.py $(CONFORMANCE_ARGS)
+
+models: ## check whole models against PyTorch, after downloading about 1 GB; MODELS picks some
+	@$(GPU) python -m scripts.models $(MODELS)
 
 lint: ## check style and types
 	@$(TOOLS) ruff check

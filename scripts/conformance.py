@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import functools
 import importlib
 import itertools
 import json
@@ -29,10 +28,10 @@ from typing import Any, NamedTuple
 import torch
 from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.schema import DelegateCall, KernelCall
-from torch._export import utils as export_utils
 from torch.utils import _pytree as pytree
 
 import vkdelegate
+from vkdelegate.backend.overhead import less_overhead
 
 SUITE = "executorch.backends.test.suite.operators"
 TOLERANCE = 2e-4
@@ -43,8 +42,6 @@ SPLIT = "not one delegate"
 NOT_EXPORTED = "does not export"
 FAILED = "failed"
 
-# torch looks up every registered operator again for each decomposition: half of a case's time.
-export_utils._materialize_cpp_cia_ops = functools.cache(export_utils._materialize_cpp_cia_ops)
 warnings.filterwarnings("ignore", category=FutureWarning)
 
 
@@ -132,6 +129,7 @@ def parameter_sets(test: Any) -> Iterator[dict[str, Any]]:
         yield {name: value for each in combination for name, value in each.items()}
 
 
+@less_overhead()
 def run_test(name: str) -> list[Outcome]:
     file, _, function = name.partition("::")
     test, runner = getattr(importlib.import_module(f"{SUITE}.{file}"), function), Runner()

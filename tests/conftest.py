@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -28,6 +29,10 @@ def pytest_configure(config):
             device.memory.allocate = with_nan(device)
 
         Device.__init__ = create_with_nan
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch, which takes half a second
 
 
 def with_nan(device):

@@ -4,6 +4,7 @@ import torch
 from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
 
 import vkdelegate
+from vkdelegate.backend.overhead import less_overhead
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Role
 from vkdelegate.format.pte import DelegateCall, read_program
@@ -58,6 +59,7 @@ def export(model, *inputs, **options):
     return Exported(vkdelegate.export(model, inputs, **options))
 
 
+@less_overhead()
 def lower(model, *inputs, route="to_edge", partitioner=None, dynamic_shapes=None):
     """Exports through ExecuTorch's own functions."""
     partitioner = partitioner or vkdelegate.VulkanPartitioner()

@@ -16,6 +16,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from vkdelegate.backend.overhead import less_overhead
 from vkdelegate.backend.symbols import SYMBOLIC, example
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.partitioner import VulkanPartitioner
@@ -110,6 +111,7 @@ def _methods(model: Any) -> dict[str, ExportedProgram]:
     return methods
 
 
+@less_overhead()
 def trace(
     model: torch.nn.Module, inputs: Any, kwargs: Any, dynamic_shapes: Any, strict: bool
 ) -> ExportedProgram:
@@ -156,6 +158,7 @@ class _Planning(MemoryPlanningPass):  # type: ignore[misc]
         return super().run(graph_module, graph_signature)
 
 
+@less_overhead()
 def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)
