@@ -25,7 +25,9 @@ class Step(nn.Module):
         self.unet, self.guidance = unet, guidance
 
     def forward(self, latents: Tensor, context: Tensor, timestep: Tensor, mix: Tensor) -> Tensor:
-        plain, prompted = self.unet(latents.expand(2, -1, -1, -1), timestep, context).sample.chunk(2)
+        plain, prompted = self.unet(latents.expand(2, -1, -1, -1), timestep, context).sample.chunk(
+            2
+        )
         return mix[0] * latents + mix[1] * (plain + self.guidance * (prompted - plain))
 
 

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from unittest import TestCase
 
 import numpy as np
 import pytest
@@ -147,7 +148,7 @@ def test_failures_on_either_side_are_ours_and_leave_the_state():
     assert model(index, one) == -3
 
 
-def test_an_error_in_the_delegate_comes_through(mixed, monkeypatch, caplog):
+def test_an_error_in_the_delegate_comes_through(mixed, monkeypatch):
     def fail(*args):
         raise vkdelegate.DeviceLostError("The device is gone.")
 
@@ -157,9 +158,9 @@ def test_an_error_in_the_delegate_comes_through(mixed, monkeypatch, caplog):
         patch.setattr("vkdelegate.runtime.delegate.Delegate.run", fail)
         with pytest.raises(vkdelegate.DeviceLostError, match="is gone"):
             model(ramp(2, 3))
-        with pytest.raises(RuntimeError):
+        with TestCase().assertLogs("vkdelegate") as logs, pytest.raises(RuntimeError):
             method.execute([ramp(2, 3)])
-    assert "The device is gone." in caplog.text
+    assert "The device is gone." in logs.output[0]
     assert_array_equal(model(ramp(2, 3)), eager(ramp(2, 3)))
 
 

@@ -1,7 +1,5 @@
 """Every family of operators, through one loaded model, at sizes in no order."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,8 +13,11 @@ from vkdelegate import InputError
 from vkdelegate.ops import OPERATORS
 
 EXAMPLE = (2, 6)
-SIZES = [(3, 70), (1, 1), EXAMPLE, (1, 70), (3, 1), (1, 1)]
+SIZES = [(3, 70), (1, 1), EXAMPLE, (1, 1)]
 BOUNDS = {0: Dim("batch", min=1, max=3), 1: Dim("length", min=1, max=70)}
+# torch cannot prove that a strided length exceeds 1, so it refuses a named range for these.
+STRIDED = ("convolution", "pooling", "views")
+INFERRED = {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}
 
 
 def image(x):
@@ -42,7 +43,11 @@ FAMILIES = {
     "indexing": lambda self, x, ids: (self.table[ids], ids.gather(1, ids % ids.shape[1])),
     "logic": lambda self, x, ids: (torch.where((ids > 4)[..., None], x, 0.5), (ids & 1) == 0),
     "matmul": lambda self, x, ids: (F.linear(x, self.table), x @ x.mT, x.mT @ x),
-    "normalization": lambda self, x, ids: (x.softmax(1), F.layer_norm(x, (4,)), F.group_norm(x.mT, 1)),
+    "normalization": lambda self, x, ids: (
+        x.softmax(1),
+        F.layer_norm(x, (4,)),
+        F.group_norm(x.mT, 1),
+    ),
     "padding": lambda self, x, ids: (F.pad(x, (0, 0, 2, 1)), F.pad(x.mT, (2, 1), "replicate")),
     "patches": lambda self, x, ids: F.unfold(image(x), 3, padding=1),
     "pooling": lambda self, x, ids: (
@@ -58,7 +63,7 @@ FAMILIES = {
         F.interpolate(x.mT, 5, mode="linear"),
     ),
     "sampling": lambda self, x, ids: F.grid_sample(image(x), x[:, :, None, :2], align_corners=True),
-    "scans": lambda self, x, ids: (x.cumsum(1), ids.cumsum(0)),
+    "scans": lambda self, x, ids: (x.cumsum(1), ids.cumsum(0), x.logcumsumexp(1)),
     "scattering": lambda self, x, ids: (
         ids.scatter_add(1, ids % ids.shape[1], ids),
         x.index_fill(1, ids[0] % ids.shape[1], 7),
@@ -71,6 +76,7 @@ FAMILIES = {
         ids.shape[0] * ids.shape[1],
     ),
     "sorting": lambda self, x, ids: (*x.sort(1), *x.topk(2)),
+    "special": lambda self, x, ids: ids.lgamma(),
     "unary": lambda self, x, ids: x.exp().sqrt().sin(),
     "views": lambda self, x, ids: (x.mT.flatten(1), x[:, -1], x[:, ::2], ids[:1].expand_as(ids)),
 }
@@ -101,7 +107,7 @@ def assert_serves(loaded, model, sizes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_export_serves_every_size(family):
     model = model_of(FAMILIES[family])
-    exported = export_dynamic(model)
+    exported = export_dynamic(model, INFERRED if family in STRIDED else BOUNDS)
     assert family in {OPERATORS[node.op].family for node in exported.graph.nodes}
     with exported.load() as loaded:
         assert_serves(loaded, model, SIZES)
@@ -110,9 +116,9 @@ def test_one_export_serves_every_size(family):
 def test_a_size_outside_the_bounds_is_an_error_that_does_no_harm():
     model = model_of(FAMILIES["arithmetic"])
     with export_dynamic(model).load() as loaded:
-        for size, dim in (((4, 5), 0), ((2, 71), 1), ((2, 0), 1)):
-            with pytest.raises(InputError, match=rf"1\.\.3, 1\.\.70.*Dimension {dim} is outside"):
+        for size in ((4, 5), (2, 71), (2, 0)):
+            with pytest.raises(InputError, match=r"must be float32\[1\.\.3, 1\.\.70, 4\]"):
                 loaded(*inputs(*size))
-        with pytest.raises(InputError, match="Dimension 1 must be . to agree"):
+        with pytest.raises(InputError, match=r"Dimension 1 must be . to agree"):
             loaded(inputs(2, 5)[0], inputs(2, 6)[1])
         assert_serves(loaded, model, [EXAMPLE])

@@ -69,7 +69,7 @@ UNARY = {
     "sqrt": 1,
     **dict.fromkeys(["rsqrt", "exp", "exp2", "log", "log2", "log10", "log1p"], 3),
     **dict.fromkeys(["sin", "cos", "asin", "acos", "atan", "erf"], 3),
-    **dict.fromkeys(["tan", "tanh", "asinh", "acosh", "atanh", "expm1", "erfc"], 6),
+    **dict.fromkeys(["tan", "tanh", "asinh", "acosh", "atanh", "expm1", "erfc", "erfinv"], 6),
     **dict.fromkeys(["sinh", "cosh"], 8),
 }
 
@@ -78,6 +78,12 @@ UNARY = {
 def test_unary_function(name):
     actual, expected = assert_accurate(getattr(torch, name), [floats_of_every_size()], UNARY[name])
     assert torch.equal(actual[:2].signbit(), expected[:2].signbit()) or name == "acosh"
+
+
+@pytest.mark.parametrize("function", [torch.lgamma, torch.digamma])
+def test_gamma_function(function):
+    """Both have zeros, near which the error is absolute."""
+    assert_accurate(function, [floats_of_every_size()], 8, floor=2)
 
 
 def test_whole_results_are_exact():

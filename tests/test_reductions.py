@@ -95,6 +95,11 @@ def test_running_products_and_extremes():
     check(lambda x: (x.cumprod(0), *x.cummax(0)), rand(40, dtype=torch.int64) | 1)
 
 
+def test_running_sums_of_exponentials():
+    check(lambda x: (x.logcumsumexp(1), x[0, 0].logcumsumexp(0)), torch.tensor(ODD_ROWS))
+    check(lambda x: x.logcumsumexp(0), rand(37, 3) * 100 - torch.arange(37, 0, -1)[:, None] * 50)
+
+
 def stable_sorts(x, dim=-1):
     return *x.sort(dim=dim, stable=True), x.argsort(dim=dim, descending=True, stable=True)
 

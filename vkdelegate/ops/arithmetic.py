@@ -50,7 +50,7 @@ def _ignoring_nan(name: str, a: Expr, b: Expr) -> Expr:
     return where(call("isnan", a), b, where(call("isnan", b), a, both)) if a.is_float else both
 
 
-def _logaddexp(a: Expr, b: Expr) -> Expr:
+def logaddexp(a: Expr, b: Expr) -> Expr:
     gap = where(call("equal", a, b), 0.0, call("abs", a - b))  # equal infinities have no difference
     return call("maximum", a, b) + call("log1p", call("exp", -gap))
 
@@ -66,7 +66,7 @@ _BINARY: dict[str, tuple[_Formula, bool]] = {
     "atan2": (partial(call, "atan2"), True),
     "hypot": (partial(call, "hypot"), False),
     "copysign.Tensor copysign.Scalar": (partial(call, "copysign"), True),
-    "logaddexp": (_logaddexp, True),
+    "logaddexp": (logaddexp, True),
 }
 
 
