@@ -47,7 +47,7 @@ def test_weights_lie_past_4_gib(external, tmp_path, monkeypatch):
                 contents.write_to_file(file)
     assert max(file.stat().st_size for file in tmp_path.iterdir()) > len(Hole())
     with vkdelegate.load(tmp_path / "model.pte", verify_weights=True) as loaded:
-        assert_matches(loaded(x), model(x))
+        assert_matches(loaded(x), model(x).detach())
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, rand
+from harness import assert_matches, check, rand, record
 from torch import nn
 
 
@@ -44,6 +44,26 @@ def test_group_norm(channels_last):
         return F.group_norm(x.permute(0, 3, 1, 2) if channels_last else x, 3, w, b)
 
     check(norm, rand(2, 12, 5, 12), rand(12), rand(12))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "dtype"),
+    [((2, 31, 29, 20), 2, torch.float32), ((1, 2900, 9), 3, torch.float16)],
+)
+def test_large_channels_last_group_norm(level, shape, groups, dtype):
+    def norm(x, w, b):
+        return F.silu(F.group_norm(x.movedim(-1, 1), groups, w, b))
+
+    x, weight, bias = rand(*shape) + rand(shape[-1]) * 3, rand(shape[-1]), rand(shape[-1])
+    x.view(-1, shape[-1])[0] = 300  # the pixel from which distances are measured
+    assert "moments" in check(norm, x.to(dtype), weight.to(dtype), bias.to(dtype))
+
+
+def test_group_norm_of_values_far_from_zero():
+    x = rand(1, 50, 50, 8) + 1000
+    expected = F.group_norm(x.double().movedim(-1, 1), 2).float()
+    (found,) = record(lambda x: F.group_norm(x.movedim(-1, 1), 2), [x]).run([x.numpy()])
+    assert_matches(torch.from_numpy(found), expected, 1e-4)
 
 
 def test_batch_norm(level):

@@ -9,6 +9,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, call, cast, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
+from vkdelegate.kernels.moments import group_moments
 from vkdelegate.kernels.rows import Normalization, Reduction, normalize, reduce
 from vkdelegate.ops.arguments import along, as_tensor, require
 from vkdelegate.ops.table import operator
@@ -131,6 +132,10 @@ def group_norm(
 ) -> _Statistics:
     require(x.is_float and x.rank >= 2 and groups > 0, "it normalizes floats in at least one group")
     grouped = x.unflatten(1, (groups, channels // groups))
+    is_large = x.numel > batch * groups * _LONGEST_ROW and x.rank > 2
+    if is_large and x.strides[1] == 1 and builder.fits(x) and not any(builder.wanted[1:]):
+        unread = builder.empty((batch, groups), x.dtype)
+        return _channels_last_group_norm(builder, x, weight, bias, groups, epsilon), unread, unread
     shape = (groups, channels // groups, *[1] * (x.rank - 2))
     weight, bias = (None if each is None else each.unflatten(0, shape) for each in (weight, bias))
     dims = [dim for dim in grouped.order if dim >= 2]
@@ -140,6 +145,29 @@ def group_norm(
         builder.reshape(mean, (batch, groups)),
         builder.reshape(scale, (batch, groups)),
     )
+
+
+def _channels_last_group_norm(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    groups: int,
+    epsilon: float,
+) -> Tensor:
+    """A group is scattered in short runs here, so both passes work on channels instead."""
+    batch, channels, *size = x.shape
+    mean, variance = group_moments(builder, x.move(1, -1), groups)
+    split = (groups, channels // groups)
+    weight, bias = (None if each is None else each.unflatten(0, split) for each in (weight, bias))
+    folded = builder.empty((batch, 2, channels), DType.FLOAT32)
+    scale = _affine(builder.compute(call("rsqrt", variance + epsilon), DType.FLOAT32), weight, None)
+    is_scale = Position(2, 1, 4) < 1
+    builder.write(
+        folded.unflatten(2, split), where(is_scale, scale, _affine(-mean * scale, None, bias))
+    )
+    per_channel = folded.unflatten(2, (channels, *[1] * len(size)))
+    return builder.compute(x * per_channel.select(1, 0) + per_channel.select(1, 1), x.dtype)
 
 
 @operator("_native_batch_norm_legit.no_stats")
