@@ -65,6 +65,14 @@ class Context:
 
     def execute(self, submissions: Sequence[Submission]) -> None:
         """Runs these in order, and returns once all are done."""
+        try:
+            self._execute(submissions)
+        except DeviceError:
+            with suppress(DeviceError):
+                self.recover()  # now, so that closing the model frees its memory
+            raise
+
+    def _execute(self, submissions: Sequence[Submission]) -> None:
         running: list[Any] = []
         try:
             for info, fence in submissions:
@@ -96,7 +104,7 @@ class Context:
                 # Their own fences will not do: an interrupt may have come before the submission.
                 with Owned(self) as marker:
                     fence = marker.create("Fence", vk.VkFenceCreateInfo())
-                    self.execute([Submission(NULL, ffi.new("VkFence*", fence))])
+                    self._execute([Submission(NULL, ffi.new("VkFence*", fence))])
                 for fence in left:
                     call("vkResetFences", self.handle, 1, fence)
             self._forget(len(left))

@@ -1,0 +1,138 @@
+"""Adds the files that tests/stored lacks for today's format version. It never replaces one.
+
+python -m scripts.stress.store
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.export import Dim
+from torch.utils import _pytree as pytree
+
+import vkdelegate
+from scripts.stress.stored import FOLDER, Call, write_calls
+from vkdelegate.format.blob_layout import VERSION
+
+Inputs = tuple[Tensor, ...]
+_TOLERANCES = {"fp32": 1e-5, "fp16": 4e-3}
+_MAKERS: dict[str, Callable[[Path], None]] = {}
+
+
+class Wrap(nn.Module):
+    """A module of `function(self, *inputs)`. Plain tensors in `members` become buffers."""
+
+    def __init__(self, function: Callable[..., Any], **members: Tensor | nn.Module) -> None:
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            (self.register_buffer if isinstance(member, Tensor) else self.add_module)(name, member)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self.function(self, *inputs)
+
+
+def stored(make: Callable[[Path], None]) -> None:
+    _MAKERS[make.__name__] = make
+
+
+def call_of(method: str, inputs: Inputs, outputs: Any) -> Call:
+    results = [each.clone().numpy() for each in pytree.tree_leaves(outputs)]
+    return Call(method, [each.numpy() for each in inputs], results)
+
+
+def store(path: Path, model: nn.Module, calls: Sequence[Inputs], **options: Any) -> None:
+    vkdelegate.export(copy.deepcopy(model.eval()), calls[0], path, **options)
+    answered = [call_of("forward", inputs, model(*inputs)) for inputs in calls]
+    write_calls(path, answered, _TOLERANCES[options.get("precision", "fp32")])
+
+
+@stored
+def convolutions(path: Path) -> None:
+    norm = nn.BatchNorm2d(8)
+    nn.init.normal_(norm.get_buffer("running_mean"))
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, 2, 1), norm, nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Upsample(scale_factor=2, mode="bilinear")),
+        *(nn.GroupNorm(2, 8), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 5)),
+    )
+    store(path, model, [(torch.randn(1, 3, 12, 12),)])
+
+
+@stored
+def dynamic_fp16(path: Path) -> None:
+    def encode(self: Any, tokens: Tensor) -> Tensor:
+        x = self.norm(self.table(tokens))
+        heads = self.project(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True)
+        return F.gelu(attended.transpose(1, 2).flatten(2)) + x / tokens.shape[1]
+
+    layers = {"table": nn.Embedding(20, 16), "norm": nn.LayerNorm(16), "project": nn.Linear(16, 48)}
+    calls = [(torch.randint(20, shape),) for shape in ((2, 7), (1, 12))]
+    shapes = (({0: Dim("batch", min=1, max=64), 1: Dim("length", max=64)},),)
+    store(path, Wrap(encode, **layers), calls, dynamic_shapes=shapes, precision="fp16")
+
+
+@stored
+def state(path: Path) -> None:
+    def write(self: Any, row: Tensor, position: Tensor) -> Tensor:
+        self.cache.index_copy_(0, position, row)
+        self.count.add_(1)
+        return torch.as_tensor(self.cache * self.count)
+
+    def read(self: Any) -> Any:
+        return self.cache.sum(0), self.count * 2
+
+    writer = Wrap(write, cache=torch.randn(4, 3), count=torch.zeros(1, dtype=torch.int64))
+    reader = Wrap(read, **dict(writer.named_buffers()))
+    rows = [(torch.randn(1, 3), torch.tensor([position])) for position in (2, 0)]
+    methods = {
+        "forward": torch.export.export(copy.deepcopy(writer), rows[0]),
+        "read": torch.export.export(copy.deepcopy(reader), ()),
+    }
+    vkdelegate.export(methods, path)
+    calls = [call_of("forward", inputs, writer(*inputs)) for inputs in rows]
+    write_calls(path, [*calls, call_of("read", (), reader())], _TOLERANCES["fp32"])
+
+
+@stored
+def indices(path: Path) -> None:
+    def shuffle(self: Any, x: Tensor, index: Tensor) -> Any:
+        values, order = x.topk(3)
+        scattered = x.scatter_add(1, index, values).masked_fill(self.mask, -1)
+        return scattered.cumsum(1), order // 2, x.gather(1, index) > 0, x.argmax(0)
+
+    inputs = (torch.randn(4, 6), torch.randint(6, (4, 3)))
+    store(path, Wrap(shuffle, mask=torch.rand(6) < 0.5), [inputs])
+
+
+@stored
+def external_weights(path: Path) -> None:
+    def move(self: Any, x: Tensor) -> Any:
+        padded = F.pad(x, (1, 2), mode="reflect").flip(0)[:, 1:]
+        joined = torch.cat([padded, x[:, ::2].roll(1, 0)], 1).repeat(1, 2).tril(3)
+        return self.linear(joined).softmax(-1), (x * torch.arange(4)).to(torch.int8)
+
+    model = Wrap(move, linear=nn.Linear(16, 4))
+    store(path, model, [(torch.randn(3, 4),)], external_weights=True)
+
+
+def main() -> None:
+    for name, make in _MAKERS.items():
+        path = FOLDER / f"v{VERSION}" / f"{name}.pte"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.manual_seed(0)
+            with torch.no_grad():
+                make(path)
+            print(f"Wrote {path}")
+
+
+if __name__ == "__main__":
+    main()
