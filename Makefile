@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test conformance models lint format shaders check-install
+.PHONY: demo test fuzz soak conformance models lint format shaders check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -19,6 +19,13 @@ conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a patte
 
 models: ## check whole models against PyTorch, after downloading about 1 GB; MODELS picks some
 	@$(GPU) python -m scripts.models $(MODELS)
+
+fuzz: ## run 20,000 damaged files; FUZZ_ARGS passes --cases or --first
+	@$(GPU) --validation python -m scripts.stress.fuzz $(FUZZ_ARGS)
+
+soak: ## fail every Vulkan call in turn, then check long runs and threads
+	@$(GPU) --validation pytest tests/test_faults.py --every-call
+	@$(GPU) python -m scripts.stress.soak
 
 lint: ## check style and types
 	@$(TOOLS) ruff check

@@ -18,6 +18,7 @@ from vkdelegate.runtime.vk.instance import validation_messages
 
 def pytest_addoption(parser):
     parser.addoption("--nan-memory", action="store_true", help="start all memory filled with NaN")
+    parser.addoption("--every-call", action="store_true", help="inject faults at all Vulkan calls")
 
 
 def pytest_configure(config):

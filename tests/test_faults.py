@@ -58,14 +58,17 @@ def stateful_model():
 
 
 @pytest.mark.parametrize("scenario", [stateful_model, packed_weight])
-def test_an_error_at_each_call_in_turn(driver, no_cache, monkeypatch, scenario):
+def test_an_error_at_each_call_in_turn(driver, no_cache, monkeypatch, pytestconfig, scenario):
     monkeypatch.setattr("os.cpu_count", lambda: 1)  # pipelines then compile in a fixed order
     monkeypatch.setattr("vkdelegate.runtime.vk.context._POLL_SECONDS", 0)
     driver.calls = names = []
     scenario()
     driver.close_devices()
     assert len(set(names)) >= 20
-    for position, name in enumerate(names):
+    chosen = list(enumerate(names))
+    if not pytestconfig.getoption("--every-call"):
+        chosen = {name: (position, name) for position, name in chosen}.values()  # the last of each
+    for position, name in chosen:
         failures = {vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: vkdelegate.OutOfMemoryError}
         if name in CAN_LOSE_THE_DEVICE:
             failures[vk.VK_ERROR_DEVICE_LOST] = vkdelegate.DeviceLostError

@@ -109,7 +109,9 @@ def threads(count: int) -> str:
         start.wait()
         model, matches = file.load() if thread % 2 else shared, 0
         for at in Random(thread).choices(range(len(inputs)), k=count):
-            result: Any = model(inputs[at]) if at % 3 else model(model.to_device(inputs[at])).numpy()
+            result: Any = (
+                model(inputs[at]) if at % 3 else model(model.to_device(inputs[at])).numpy()
+            )
             matches += result.tobytes() == expected[at]
         return matches
 
