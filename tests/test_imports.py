@@ -101,7 +101,7 @@ def test_the_public_names_are_pinned():
     errors = {"Error", *(f"{kind}Error" for kind in errors.split())}
     others = {"DeviceTensor", "Model", "VulkanPartitioner", "export", "load", "register"}
     others.add("verify")
-    others |= {"export_causal_lm", "generate"}
+    others |= {"export_causal_lm", "generate", "mxfp4_matmul", "quantize_mxfp4"}
     assert set(vkdelegate.__all__) == errors | others
     assert all(issubclass(getattr(vkdelegate, name), vkdelegate.Error) for name in errors)
     assert all(getattr(vkdelegate, name).__name__ == name for name in others)

@@ -22,6 +22,7 @@ from vkdelegate.errors import (
 if TYPE_CHECKING:
     from vkdelegate.backend.causal import export_causal_lm
     from vkdelegate.backend.export import export
+    from vkdelegate.backend.mxfp4 import mxfp4_matmul, quantize_mxfp4
     from vkdelegate.bridge import register
     from vkdelegate.partitioner import VulkanPartitioner
     from vkdelegate.pytorch.verify import verify
@@ -45,6 +46,8 @@ __all__ = [
     "export_causal_lm",
     "generate",
     "load",
+    "mxfp4_matmul",
+    "quantize_mxfp4",
     "register",
     "verify",
 ]
@@ -58,6 +61,8 @@ _HOMES = {
     "export_causal_lm": "vkdelegate.backend.causal",
     "generate": "vkdelegate.runtime.generation",
     "load": "vkdelegate.runtime.model",
+    "mxfp4_matmul": "vkdelegate.backend.mxfp4",
+    "quantize_mxfp4": "vkdelegate.backend.mxfp4",
     "register": "vkdelegate.bridge",
     "verify": "vkdelegate.pytorch.verify",
 }

@@ -53,10 +53,12 @@ def check(
             return TensorSpec((), calls.dtype_of(operand.all_input_nodes[0].meta["val"].dtype))
         if operand in constants and stands_for_scalar(value):
             return TensorSpec((), DType.FLOAT32)
-        return spec(value)
+        return _spec_within_pt2e(value) if is_pt2e and _is_dynamic_scale(operand) else spec(value)
 
+    is_pt2e = call.op.startswith("quantized_decomposed.")
     arguments = call.arguments(operand_spec)
-    expected = {index: spec(value) for index, value in _used_results(node)}
+    result_spec = _spec_within_pt2e if _is_dynamic_scale(node) else spec
+    expected = {index: result_spec(value) for index, value in _used_results(node)}
     if call.op not in OPERATORS:
         raise UnsupportedError("the operator has no GPU implementation")
     try:
@@ -113,6 +115,17 @@ def fits_gpu(value: Any) -> bool:
 def stands_for_scalar(value: Any) -> bool:
     """Whether this is the float64 tensor that a Python or NumPy scalar turns into."""
     return isinstance(value, torch.Tensor) and value.dtype == torch.float64 and value.dim() == 0
+
+
+def _is_dynamic_scale(node: Node) -> bool:
+    return calls.name_of(calls.producer(node)) == "quantized_decomposed.choose_qparams.tensor"
+
+
+def _spec_within_pt2e(tensor: Any) -> TensorSpec:
+    """PT2E passes a float32 scale from one of its operators to the next as float64."""
+    if tensor.dtype is torch.float64:
+        return TensorSpec(tuple(tensor.shape), DType.FLOAT32)
+    return tensor_spec(tensor)
 
 
 def _takes_tensor_for(name: str, node: Node) -> bool:

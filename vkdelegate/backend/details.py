@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import chain
 
 import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
@@ -60,10 +61,19 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
         _check_shared_state(methods)
         names = _state_names(methods)
         halves = _choose_halves([each for partitions in methods.values() for each in partitions])
-        return {
-            method: [_serialize(GraphBuilder(each, halves, names[method])) for each in partitions]
+        builders = {
+            method: [GraphBuilder(each, halves, names[method]) for each in partitions]
             for method, partitions in methods.items()
         }
+        results = {method: list(map(_serialize, each)) for method, each in builders.items()}
+        if any(each.options.quantize for each in chain(*methods.values())) and not any(
+            each.has_quantized for each in chain(*builders.values())
+        ):
+            raise ExportError(
+                "quantize found nothing to quantize. It applies to the float weights of linear "
+                "layers and embeddings whose rows are a multiple of 32 long."
+            )
+        return results
 
 
 def _serialize(builder: GraphBuilder) -> PreprocessResult:

@@ -31,6 +31,7 @@ def export(
     dynamic_shapes: Any = None,
     strict: bool = False,
     precision: str = "fp32",
+    quantize: str | None = None,
     keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
     allow: Iterable[Any] | None = None,
     block: Iterable[Any] = (),
@@ -44,7 +45,7 @@ def export(
         inputs: For a module, its example arguments: a tuple, or one tensor.
         path: The file appears whole or not at all.
         kwargs, dynamic_shapes, strict: As for `torch.export.export`.
-        precision, keep_fp32, allow, block: As for `VulkanPartitioner`.
+        precision, quantize, keep_fp32, allow, block: As for `VulkanPartitioner`.
         external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
     """
     if unknown:
@@ -54,6 +55,7 @@ def export(
     target = check_path(path, external_weights)
     partitioner = VulkanPartitioner(
         precision=precision,
+        quantize=quantize,
         keep_fp32=keep_fp32,
         allow=allow,
         block=block,

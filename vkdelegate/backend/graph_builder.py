@@ -11,7 +11,7 @@ import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import fx
 
-from vkdelegate.backend import calls
+from vkdelegate.backend import calls, quantization
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.partition import Partition
 from vkdelegate.backend.plan import SIZE_ASSERTION
@@ -33,10 +33,12 @@ class GraphBuilder:
         self, partition: Partition, halves: Container[fx.Node], names: Mapping[str, str]
     ) -> None:
         self.store = NamedDataStore()
+        self.has_quantized = False
         self._partition = partition
         self._halves = halves
         self._state_names = names
         self._graph = Graph(symbols=partition.symbols.symbols)
+        self._readers = quantization.Readers(partition.calls)
         self._indices: dict[fx.Node, int] = {}
         self._unclaimed: set[int] = set()  # results of nodes that are not yet outputs or updates
 
@@ -75,20 +77,48 @@ class GraphBuilder:
         partition = self._partition
         is_state = node in partition.state
         name = str(partition.held[node].target) if node in partition.held else node.name
-        value = Value(
-            name=self._state_names.get(name, name) if is_state else name,
-            dtype=calls.dtype_of(tensor.dtype),
-            shape=tuple(tensor.shape),
-            role=Role.STATE if is_state else Role.CONSTANT,
-            stored=DType.FLOAT16 if node in self._halves else None,
-        )
-        raw = raw_bytes(tensor.half() if node in self._halves else tensor)
-        if not is_state or raw.any():
+        stored = DType.FLOAT16 if node in self._halves else None
+        if is_state:
+            name = self._state_names.get(name, name)
+        elif self._add_quantized(node, name, tensor):
+            return
+        elif self._readers.only_dequantize(node) and quantization.fits_int4(tensor):
+            stored = DType.INT4
+        role = Role.STATE if is_state else Role.CONSTANT
+        self._indices[node] = self._store(name, tensor, stored, role)
+
+    def _add_quantized(self, node: fx.Node, name: str, weight: torch.Tensor) -> bool:
+        """False unless this is a weight that `quantize=` applies to."""
+        options = self._partition.options
+        if options.quantize is None or weight.dim() != 2 or node in self._partition.outputs:
+            return False
+        by_rows = self._readers.by_rows(node, options.keeps_fp32)
+        if by_rows is None:
+            return False
+        matrix = quantization.quantize(weight if by_rows else weight.T, options.quantize)
+        if matrix is None:
+            return False
+        codes = Ref(self._store(name, *matrix.codes))
+        scales = Ref(self._store(f"{name}.scales", *matrix.scales))
+        arguments, half = matrix.arguments(codes, scales), node in self._halves
+        (index,) = self._append(matrix.op, arguments, [weight], node, half=half)
+        if not by_rows:
+            transposition = (Ref(index), (1, 0))
+            (index,) = self._append("aten.permute_copy", transposition, [weight], node, half=half)
+        self._indices[node], self.has_quantized = index, True
+        return True
+
+    def _store(
+        self, name: str, tensor: torch.Tensor, stored: DType | None, role: Role = Role.CONSTANT
+    ) -> int:
+        value = Value(name, calls.dtype_of(tensor.dtype), tuple(tensor.shape), role, stored=stored)
+        raw = raw_bytes(quantization.narrowed(tensor, stored))
+        if role is Role.CONSTANT or raw.any():
             data = raw.numpy().tobytes()
             value = replace(value, data_key=hashlib.sha256(data).hexdigest()[:32])
-            external = partition.options.external_weights
+            external = self._partition.options.external_weights
             self.store.add_named_data(value.data_key, data, _DATA_ALIGNMENT, external)
-        self._indices[node] = self._graph.add_value(value)
+        return self._graph.add_value(value)
 
     def _add_call(self, node: fx.Node, call: Call) -> None:
         if call.op in _IDENTITIES:

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from vkdelegate.backend import calls
+from vkdelegate.backend.quantization import SCHEMES
 from vkdelegate.backend.symbols import Bounds, read_bounds
 from vkdelegate.errors import ExportError
 
@@ -25,10 +26,13 @@ class Options:
     precision: str = "fp32"
     keep_fp32: Sequence[str] = ()
     external_weights: str | None = None
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in ("fp32", "fp16"):
             raise ExportError(f"precision must be 'fp32' or 'fp16', not {self.precision!r}.")
+        if self.quantize is not None and self.quantize not in SCHEMES:
+            raise ExportError(f"quantize must be one of {SCHEMES}, not {self.quantize!r}.")
         name = self.external_weights
         if name is not None and not (isinstance(name, str) and re.fullmatch(r"[^/\\]+", name)):
             raise ExportError(

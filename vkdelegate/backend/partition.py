@@ -17,6 +17,7 @@ from vkdelegate.backend.calls import Call
 from vkdelegate.backend.options import Context, Options
 from vkdelegate.backend.plan import SIZE_ASSERTION, make_plan
 from vkdelegate.backend.precision import Precision, is_float32, peak, recurrent_state
+from vkdelegate.backend.quantization import DEQUANTIZERS
 from vkdelegate.backend.symbols import SymbolTable
 from vkdelegate.errors import ExportError, UnsupportedError
 
@@ -122,6 +123,11 @@ class Partition:
         if call.op == "aten.copy" and _is_alike(call.args["src"], node):
             # Otherwise this would count as one more reader of a buffer that it only replaces.
             return calls.bind(torch.ops.aten.clone.default, (call.args["src"],), {})
+        if call.op in DEQUANTIZERS:  # symmetric schemes spell out their zeros
+            zeros = "zero_points" if "zero_points" in call.args else "zero_point"
+            spec = self.held.get(call.args[zeros]) if call.args[zeros] not in self.state else None
+            if spec and not constants.contents(self.program, spec).any():
+                return call.with_args(**{zeros: None})
         if call.op in _ARITHMETIC:
             number = self._number_behind(call.args["other"])
             if number is not None and number not in self.plan.items:

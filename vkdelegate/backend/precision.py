@@ -137,8 +137,9 @@ class Precision:
         picks_statistics = node in self._bounded and any(
             calls.is_getitem(user) and user.args[1] != 0 for user in node.users
         )
+        picks_scales = "choose_qparams" in calls.name_of(node)
         return is_float32(node) and not (
-            node in self.wide or node in self.exact or picks_statistics
+            node in self.wide or node in self.exact or picks_statistics or picks_scales
         )
 
     def _spread_wide(self, node: Node, call: Call) -> None:

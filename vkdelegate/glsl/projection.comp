@@ -93,7 +93,8 @@ float block_scaled(float sum, float scale, float row_scale) {
     return scale == 255 || row_scale == 255 ? NOT_A_NUMBER : scaled;
 }
 
-void multiply_chunks(uint turn) {
+// Chunks beyond K are multiplied too, since a branch could keep their loads from overlapping.
+void multiply_chunks(uint turn, bool is_inside) {
     uint place = (turn * TEAM_SIZE + team_member()) * PITCH;
     vec4 products[ROWS];
     [[unroll]] for (uint row = 0; row < ROWS; row++) products[row] = vec4(0);
@@ -104,14 +105,16 @@ void multiply_chunks(uint turn) {
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
             vec4 values = slab[row * SLAB_CHUNKS * PITCH + place + quad];
             [[unroll]] for (uint i = 0; i < 4; i++) products[row] = fma(block[i], vec4(values[i]), products[row]);
-            if (MODE == NORMALIZED) squares[row] += second_parts[row * SLAB_CHUNKS * PITCH + place + quad];
+            float square = MODE == NORMALIZED ? second_parts[row * SLAB_CHUNKS * PITCH + place + quad] : 0;
+            squares[row] += is_inside ? square : 0;
         }
     }
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : E8M0_BIAS;
         [[unroll]] for (uint i = 0; i < 4; i++) {
             float scale = groups[turn * 4 + i].x;
-            sums[row][i] += IS_E2M1 ? block_scaled(products[row][i], scale, row_scale) : products[row][i] * scale;
+            float product = IS_E2M1 ? block_scaled(products[row][i], scale, row_scale) : products[row][i] * scale;
+            sums[row][i] += is_inside ? product : 0;
         }
     }
 }
@@ -127,7 +130,7 @@ void main() {
             fetch_weights(first, column);
             share_slab(first, first_row);
             [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
-                if (first + turn * TEAM_SIZE + team_member() < p.k / CHUNK) multiply_chunks(turn);
+                multiply_chunks(turn, first + turn * TEAM_SIZE + team_member() < p.k / CHUNK);
             }
         }
         vec4 factors = MODE == NORMALIZED ? inversesqrt(team_reduce(squares) / float(p.k) + p.epsilon) : vec4(1);

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Fragment(NamedTuple):
-    """The shape of a cooperative-matrix product with float16 operands and a float32 sum."""
+    """The shape of a cooperative-matrix product."""
 
     m: int
     n: int
@@ -25,14 +25,16 @@ class Features:
     max_binding_bytes: int = 1 << 27
     max_allocation_bytes: int = 1 << 30
     subgroup_size: int = 0  # 0 unless shaders can shuffle within full subgroups of a fixed size
-    fragment: Fragment | None = None
+    fragment: Fragment | None = None  # for float16 operands and float32 sums
+    int8_fragment: Fragment | None = None  # for int32 sums
+    packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
     cores: int = 16  # how many workgroups it takes to occupy the device; only affects speed
 
     def restricted(self, level: str) -> Features:
         """These features held to one of `LEVELS`."""
         if level == "baseline":
             return Features(cores=self.cores)
-        return replace(self, fragment=None) if level == "portable" else self
+        return replace(self, fragment=None, int8_fragment=None) if level == "portable" else self
 
 
 LEVELS = ("all", "portable", "baseline")

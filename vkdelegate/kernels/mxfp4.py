@@ -22,7 +22,7 @@ from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, project
 from vkdelegate.kernels.rows import Reduction
 
 BLOCK = 32
-_BIAS, _NOT_A_NUMBER = 127, 255
+BIAS, NOT_A_NUMBER = 127, 255  # of the scales
 _HALF_TOP = 13  # 6 * 2**13 is the largest value that float16 holds
 _HALF_SPAN = 26  # and 0.5 * 2**(13 - 26) the smallest normal one
 _FLOAT_REACH = 50  # products of two such powers of two stay far inside float32
@@ -44,44 +44,41 @@ def unit_value(code: Expr) -> Expr:
 
 
 def scaled(values: Expr, scales: Expr) -> Expr:
-    power = call("exp2", scales - _BIAS)
-    # The lowest scale is subnormal, and a device may take it for zero.
-    lowest = values * 0.5 * 2.0 ** (1 - _BIAS)
-    return where(scales < _NOT_A_NUMBER, where(scales > 0, values * power, lowest), math.nan)
+    return where(scales < NOT_A_NUMBER, call("ldexp", values, scales - BIAS), math.nan)
 
 
-def multiply(builder: Builder, a: Tensor | Matrix, b: Matrix) -> Tensor:
+def multiply(builder: Builder, a: Tensor | Matrix, b: Matrix, dtype: DType) -> Tensor:
     """`a @ b.T`, where `a` is floats or MXFP4 too."""
     count = (a if isinstance(a, Tensor) else a.codes).shape[0]
-    shape = (count, 1, b.depth // BLOCK, BLOCK)
     result = builder.empty((count, b.codes.shape[0]), DType.FLOAT32)
+    if count <= MOST_ROWS and isinstance(a, Tensor):
+        project(builder, a.unsqueeze(1), b, result)
+        return builder.compute(result, dtype)
+
+    shape = (count, 1, b.depth // BLOCK, BLOCK)
     if isinstance(a, Tensor):
-        values, scales = builder.reshape(a, shape), as_expr(_BIAS)
+        values, scales = builder.reshape(a, shape), as_expr(BIAS)
     else:
         assert a.scales is not None
         values = builder.compute(unit_values(a.codes), DType.FLOAT16, order=range(3))
         values = builder.reshape(values, shape)
         scales = builder.reshape(a.scales, (*shape[:3], 1))
-    if count <= MOST_ROWS and isinstance(a, Tensor):
-        project(builder, a.unsqueeze(1), b, result)
-        return result
     if count > MOST_ROWS:
         half = builder.features.fragment is not None and (builder.half or is_half(values))
         ranges = [_Range(builder, each, half) for each in (b, a) if isinstance(each, Matrix)]
         left = values
         if isinstance(a, Matrix):
-            dtype = DType.FLOAT16 if half else DType.FLOAT32
-            power = call("exp2", scales - _BIAS - ranges[1].shift)
-            left = builder.compute(values * builder.compute(power, DType.FLOAT32), dtype)
-        left = builder.reshape(left, (count, b.depth))
+            shifted = call("ldexp", values, scales - BIAS - ranges[1].shift)
+            left = builder.compute(shifted, DType.FLOAT16 if half else DType.FLOAT32)
         tiled = builder.empty(result.shape, DType.FLOAT32)
-        multiply_tiled(builder, left, b, tiled, half, ranges[0].shift if half else None)
-        restoring = builder.compute(call("exp2", sum(each.shift for each in ranges)), DType.FLOAT32)
-        builder.write(result, tiled * restoring if half else tiled)
+        shift = as_float(ranges[0].shift) if half else None
+        multiply_tiled(builder, builder.reshape(left, (count, b.depth)), b, tiled, half, shift)
+        restoring = builder.compute(sum(each.shift for each in ranges), DType.INT32)
+        builder.write(result, call("ldexp", tiled, restoring))
         is_needed = builder.compute(reduce(or_, [each.is_wide for each in ranges]), DType.INT32)
         scales = where(is_needed, scales, -1)
     project(builder, values, b, result, Mode.BLOCK_SCALED, as_float(scales))
-    return result
+    return builder.compute(result, dtype)
 
 
 class _Range:
@@ -90,7 +87,7 @@ class _Range:
     def __init__(self, builder: Builder, matrix: Matrix, half: bool) -> None:
         extremes = builder.prepacked(_extreme_exponents, matrix.codes, matrix.scales)
         lowest, highest = extremes.select(0, 0), extremes.select(0, 1)
-        self.shift = highest - _HALF_TOP if half else as_expr(0.0)
+        self.shift = call("maximum", highest, -_FLOAT_REACH) - _HALF_TOP if half else as_expr(0)
         self.is_wide = (lowest < -_FLOAT_REACH) | (highest > _FLOAT_REACH)
         if half:
             self.is_wide |= highest - lowest > _HALF_SPAN
@@ -98,10 +95,10 @@ class _Range:
 
 def _extreme_exponents(builder: Builder, codes: Tensor, scales: Tensor) -> Tensor:
     """The lowest leaves out blocks of zeros, to which quantizers give the lowest scale of all."""
-    exponents = as_float(scales.unsqueeze(2)) - _BIAS
+    exponents = as_float(scales.unsqueeze(2)) - BIAS
     is_used = codes.unflatten(1, (scales.shape[1], BLOCK // 2)) & 0x77
-    used = where(is_used, exponents, float(_BIAS))
+    used = where(is_used, exponents, float(BIAS))
     lowest = row_kernels.reduce(builder, used, range(3), Reduction.MINIMUM)
     highest = row_kernels.reduce(builder, exponents, range(3), Reduction.MAXIMUM)
-    both = builder.compute(where(Position(2) < 1, lowest, highest), DType.FLOAT32)
+    both = builder.compute(where(Position(2) < 1, lowest, highest), DType.INT32)
     return builder.reshape(both, (2,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, call, positions, where
+from vkdelegate.ir.expr import Expr, Shape, call, positions, where
 from vkdelegate.ir.push_constants import PushConstantDataInfo
 from vkdelegate.ir.tensor import Tensor, round_up
 
@@ -42,6 +42,17 @@ def with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: boo
 
 def dense_with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: bool) -> Tensor:
     return builder.contiguous(with_aligned_rows(builder, tensor, multiple, half))
+
+
+def stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
+    """The parts one below the other. A missing part is zeros."""
+    first, *others = (part for part in parts if part is not None)
+    result = builder.empty((sum(sizes), *first.shape[1:]), first.dtype)
+    if all(other.storage.dtype is first.storage.dtype for other in others):
+        result.storage.dtype = first.storage.dtype
+    for at, part in enumerate(parts):
+        builder.write(result.narrow(0, sum(sizes[:at]), sizes[at]), 0 if part is None else part)
+    return result
 
 
 def row_strides(name: str, tensor: Tensor) -> PushConstantDataInfo:

@@ -9,10 +9,11 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape, broadcast_shapes
 from vkdelegate.ir.tensor import Tensor
-from vkdelegate.kernels import gemm
+from vkdelegate.kernels import gemm, integer_gemm
+from vkdelegate.kernels.operands import stacked
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.projections import product_from_origins
+from vkdelegate.ops.projections import note_stack, product_from_origins
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.views import split_with_sizes
 
@@ -36,20 +37,20 @@ def linears(
     """Several linear layers on one input."""
     sizes = tuple(weight.shape[0] for weight in weights)
     has_bias = any(bias is not None for bias in biases)
-    bias = builder.prepacked(_stacked, sizes, *biases) if has_bias else None
-    result = linear(builder, x, builder.prepacked(_stacked, sizes, *weights), bias)
-    return split_with_sizes(builder, result, sizes, -1)
+    bias = builder.prepacked(stacked, sizes, *biases) if has_bias else None
+    weight = builder.prepacked(stacked, sizes, *weights)
+    note_stack(builder, weights, weight)
+    return split_with_sizes(builder, linear(builder, x, weight, bias), sizes, -1)
 
 
-def _stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
-    """A missing part is zeros."""
-    first, *others = (part for part in parts if part is not None)
-    result = builder.empty((sum(sizes), *first.shape[1:]), first.dtype)
-    if all(other.storage.dtype is first.storage.dtype for other in others):
-        result.storage.dtype = first.storage.dtype
-    for target, part in zip(split_with_sizes(builder, result, sizes, 0), parts, strict=True):
-        builder.write(target, 0 if part is None else part)
-    return result
+@operator("_int_mm")
+def int_mm(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
+    require(
+        a.rank == b.rank == 2 and a.dtype is b.dtype is DType.INT8, "it multiplies int8 matrices"
+    )
+    if a.shape[1] != b.shape[0] or not a.numel or not b.numel:
+        return as_tensor(builder, product(builder, a, b), DType.INT32)
+    return integer_gemm.multiply(builder, a, b)
 
 
 @operator("addmm", "baddbmm", "addmv")

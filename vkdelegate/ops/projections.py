@@ -6,6 +6,7 @@ When nothing else reads its result, its steps are dead and never run.
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -14,7 +15,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, as_float, positions, where
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Tensor
 from vkdelegate.kernels import mxfp4, packed
-from vkdelegate.kernels.operands import multiplies_in_half
+from vkdelegate.kernels.operands import multiplies_in_half, stacked
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
@@ -46,6 +47,11 @@ class Dequantized:
     zeros: Tensor | None = None
     is_mxfp4: bool = False
 
+    @property
+    def form(self) -> Hashable:
+        held = self.codes, self.scales, self.zeros
+        return self.is_mxfp4, *(None if t is None else (t.dtype, t.shape[1]) for t in held)
+
 
 def note(builder: Builder, origin: Normalized | Dequantized) -> None:
     builder.origins[origin.result.storage] = origin
@@ -57,6 +63,20 @@ def note_conversion(builder: Builder, x: Tensor, result: Tensor) -> None:
     if is_weight and x.rank == 2 and result.is_float:
         order = x.order
         note(builder, Dequantized(result.permute(order), x.permute(order)))
+
+
+def note_stack(builder: Builder, parts: Sequence[Tensor], result: Tensor) -> None:
+    """Matrices that are quantized alike make a quantized stack."""
+    sources = [source for part in parts if (source := dequantized(builder, part))]
+    if len(sources) < len(parts) or len({source.form for source in sources}) > 1:
+        return
+    sizes = tuple(part.shape[0] for part in parts)
+    codes, scales, zeros = (
+        None if each[0] is None else builder.prepacked(stacked, sizes, *each)
+        for each in zip(*((source.codes, source.scales, source.zeros) for source in sources))
+    )
+    assert codes is not None
+    note(builder, Dequantized(result, codes, scales, zeros, sources[0].is_mxfp4))
 
 
 @operator("fused::rms_norm")
@@ -89,7 +109,7 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor) -> Tensor | Non
         rows = x if norm.gain is None else x * norm.gain
         project(builder, rows, matrix, result, Mode.NORMALIZED, x, norm.epsilon)
     elif matrix.format is DType.FLOAT4_E2M1:
-        result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix)
+        result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix, DType.FLOAT32)
     else:
         half = multiplies_in_half(builder, a, b)
         result = packed.multiply(builder, builder.reshape(a, shape), matrix, half)

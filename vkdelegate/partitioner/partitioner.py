@@ -33,7 +33,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
     Args:
         precision: "fp32" computes in the model's own types. "fp16" stores weights and ordinary
             activations as float16, and still takes and returns float32.
-        keep_fp32: Modules that "fp16" leaves alone, by path or by class.
+        quantize: "int8", "int4" or "mxfp4" stores the weights of linear layers and embeddings so.
+        keep_fp32: Modules that "fp16" and `quantize` leave alone, by path or by class.
         allow: If given, only these operators go to the GPU: names such as "mm" or
             "aten.add.Tensor", or objects from `torch.ops`.
         block: Operators that stay on the CPU.
@@ -47,6 +48,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self,
         *,
         precision: str = "fp32",
+        quantize: str | None = None,
         keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
         allow: Iterable[Any] | None = None,
         block: Iterable[Any] = (),
@@ -56,11 +58,11 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         super().__init__()
         if unknown:
             raise ExportError(
-                f"Unknown option {next(iter(unknown))!r}. The options are precision, keep_fp32, "
-                "allow, block and external_weights."
+                f"Unknown option {next(iter(unknown))!r}. The options are precision, quantize, "
+                "keep_fp32, allow, block and external_weights."
             )
         modules = tuple(map(_module_name, _as_list(keep_fp32)))
-        self._options = Options(precision, modules, external_weights)
+        self._options = Options(precision, modules, external_weights, quantize)
         self._allow = None if allow is None else OperatorList(_as_list(allow))
         self._block = OperatorList(_as_list(block))
         self._true_bounds: WeakKeyDictionary[Any, Bounds] = WeakKeyDictionary()

@@ -8,6 +8,8 @@ float times_power_of_two(float x, int exponent) {
     return scaled;
 }
 
+float float_ldexp(float x, Long exponent) { return times_power_of_two(x, int(exponent.x)); }
+
 // The product of two of these is exact.
 float leading_12_bits(float x) { return uintBitsToFloat(floatBitsToUint(x) & 0xFFFFF000u); }
 

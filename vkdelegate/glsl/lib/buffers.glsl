@@ -58,6 +58,8 @@
             name##_quads[index / 4] = low;                                              \
         } else if (name##_type == INT16) {                                              \
             name##_pairs[index / 4] = low.xz & 0xFFFFu | low.yw << 16;                  \
+        } else if (name##_type == INT4) {                                               \
+            for (uint i = 0; i < 4; i++) name##_store_bits(index + i, low[i]);          \
         } else {                                                                        \
             low = (low & 0xFFu) << uvec4(0, 8, 16, 24);                                 \
             name##_words[index / 4] = low.x | low.y | low.z | low.w;                    \

@@ -56,9 +56,13 @@ class Device:
         extensions = list(self.physical.extensions & {"VK_KHR_portability_subset"})
         if self.features.subgroup_size:
             needed |= offers.SUBGROUP_FEATURES
-        if self.features.fragment:
+        if self.features.fragment or self.features.int8_fragment:
             needed |= offers.COOPERATIVE_FEATURES
             extensions.append(offers.COOPERATIVE_EXTENSION)
+        if self.features.int8_fragment:
+            needed |= offers.INT8_COOPERATIVE_FEATURES
+        if self.features.packed_dot:
+            needed |= offers.DOT_FEATURES
         structs = [getattr(vk, name)(**dict.fromkeys(fields, 1)) for name, fields in needed.items()]
         queues = [
             vk.VkDeviceQueueCreateInfo(

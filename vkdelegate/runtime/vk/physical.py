@@ -30,6 +30,10 @@ COOPERATIVE_FEATURES = {
     ),
 }
 COOPERATIVE_EXTENSION = "VK_KHR_cooperative_matrix"
+INT8_COOPERATIVE_FEATURES = COOPERATIVE_FEATURES | {
+    "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16", "shaderInt8"),
+}
+DOT_FEATURES = {"VkPhysicalDeviceShaderIntegerDotProductFeatures": ("shaderIntegerDotProduct",)}
 
 # Element indices are 32 bits wide in shaders, and some drivers treat byte offsets as signed.
 _LARGEST_BINDING = 1 << 31
@@ -110,7 +114,9 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
             max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
             max_allocation_bytes=largest,
             subgroup_size=subgroup_size,
-            fragment=_fragment(instance, handle) if cooperative else None,
+            fragment=_fragment(instance, handle, int8=False) if cooperative else None,
+            int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
+            packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
             cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
         ),
         handle=handle,
@@ -163,21 +169,24 @@ def _subgroups(handle: Handle) -> tuple[int, int]:
     return (size, most) if usable and size * most >= Features.max_invocations else (0, 0)
 
 
-def _fragment(instance: Handle, handle: Handle) -> Fragment | None:
-    if not _supports(handle, COOPERATIVE_FEATURES):
+def _fragment(instance: Handle, handle: Handle, int8: bool) -> Fragment | None:
+    if not _supports(handle, INT8_COOPERATIVE_FEATURES if int8 else COOPERATIVE_FEATURES):
         return None
+    operands = vk.VK_COMPONENT_TYPE_SINT8_KHR if int8 else vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+    sums = vk.VK_COMPONENT_TYPE_SINT32_KHR if int8 else vk.VK_COMPONENT_TYPE_FLOAT32_KHR
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
     tag = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
     shapes = [
         Fragment(shape.MSize, shape.NSize, shape.KSize)
         for shape in listing("VkCooperativeMatrixPropertiesKHR", query, handle, tag=tag)
-        if shape.AType == shape.BType == vk.VK_COMPONENT_TYPE_FLOAT16_KHR
-        and shape.CType == shape.ResultType == vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+        if shape.AType == shape.BType == operands
+        and shape.CType == shape.ResultType == sums
         and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and not shape.saturatingAccumulation
     ]
-    return max((shape for shape in shapes if set(shape) <= {8, 16}), default=None)
+    depths = (8, 16, 32) if int8 else (8, 16)
+    return max((s for s in shapes if {s.m, s.n} <= {8, 16} and s.k in depths), default=None)
 
 
 def _cores(handle: Handle, extensions: frozenset[str]) -> int:
