@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from vkdelegate.bridge import build, native
 from vkdelegate.errors import FormatError, UnsupportedError
+from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Graph
-from vkdelegate.runtime.model_file import GRAPH_READERS
+from vkdelegate.importer import wire
+from vkdelegate.runtime.model_file import BACKEND_IDS
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.delegate import Delegate
@@ -54,14 +56,15 @@ class _Backend:
         self._instances: dict[int, _Instance] = {}
         self._programs: dict[int, _Program] = {}
         # ExecuTorch keeps pointers to these two.
-        self._names = [name.encode() for name in GRAPH_READERS]
+        self._names = [name.encode() for name in BACKEND_IDS]
         self._callbacks = native.Callbacks(
             native.Init(_guarded(self._init)),
             native.Execute(_guarded(self._execute)),
             native.Destroy(_guarded(self._destroy)),
         )
         for name in self._names:
-            if not self._library.register(name):
+            # A runtime that was built with its own Vulkan backend keeps that.
+            if not self._library.register(name) and name.decode() != wire.BACKEND_ID:
                 raise UnsupportedError(
                     f"ExecuTorch's runtime refused the backend {name.decode()}: it has one of that "
                     "name already, or too many. Use the executorch wheel's own runtime."
@@ -72,15 +75,17 @@ class _Backend:
     def _init(self, backend: bytes, program: int, blob: int, size: int, store: int | None) -> int:
         from vkdelegate.runtime.delegate import Delegate
 
-        graph = GRAPH_READERS[backend.decode()](memoryview(native.copy_bytes(blob, size)))
-        handle = next(self._handles)
+        data, handle = memoryview(native.copy_bytes(blob, size)), next(self._handles)
+        read = wire.read_blob(data) if backend.decode() == wire.BACKEND_ID else read_graph(data)
         if _caller.weights is not None:
+            graph = _as_graph(read, _caller.weights.named_data, handle)
             self._instances[handle] = _Instance(graph, Delegate(graph, _caller.weights), None)
             return handle
         shared = self._join(program, handle)
         try:
-            for key in {value.data_key for value in graph.values} - {"", *shared.named_data}:
+            for key in _data_keys(read) - {"", *shared.named_data}:
                 shared.named_data[key] = self._library.named_data(store, key)
+            graph = _as_graph(read, shared.named_data, handle)
             self._instances[handle] = _Instance(graph, Delegate(graph, shared.weights), program)
         except BaseException:
             self._leave(program, handle)
@@ -120,6 +125,16 @@ class _Backend:
             self._programs[program].handles.remove(handle)
             if not self._programs[program].handles:
                 self._programs.pop(program).weights.close()
+
+
+def _data_keys(read: Graph | wire.Blob) -> set[str]:
+    return {v.data_key for v in read.values} if isinstance(read, Graph) else read.data_keys()
+
+
+def _as_graph(read: Graph | wire.Blob, named_data: Any, handle: int) -> Graph:
+    from vkdelegate.importer.blobs import import_blob
+
+    return read if isinstance(read, Graph) else import_blob(read, named_data, f"delegate {handle}")
 
 
 _caller = _Caller()

@@ -13,6 +13,7 @@ import numpy as np
 
 from vkdelegate.errors import FormatError, InputError, UnsupportedError
 from vkdelegate.format import pte
+from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role, Value
 from vkdelegate.runtime.conversion import Array
 
@@ -107,7 +108,9 @@ class Library:
             fits = argument.kind not in (_Kind.OTHER, _Kind.TENSOR)
         else:
             dtype = pte.SCALAR_TYPES.get(argument.scalar_type)
-            fits = argument.kind == _Kind.TENSOR and dtype == str(declared.dtype)
+            # Files of ExecuTorch's Vulkan backend do not tell int32 from int64.
+            is_narrower = (dtype, declared.dtype) == ("int32", DType.INT64)
+            fits = argument.kind == _Kind.TENSOR and (dtype == str(declared.dtype) or is_narrower)
         if not fits:
             raise FormatError(
                 f"The program passes its delegate the wrong type for {declared.name!r}. "
@@ -126,8 +129,9 @@ def _memory(address: int | None, size: int) -> Any:
 
 def _view(tensor: _Argument, declared: Value) -> Array:
     shape, dim_order = tensor.sizes[: tensor.rank], tensor.dim_order[: tensor.rank]
-    size = declared.dtype.byte_size(math.prod(shape))
+    dtype = pte.storage_type(pte.SCALAR_TYPES[tensor.scalar_type])
+    size = dtype.itemsize * math.prod(shape)
     if size and not tensor.data:
         raise InputError(f"ExecuTorch has no memory for {declared.name!r}. Set it, or plan it.")
-    elements = np.frombuffer(_memory(tensor.data, size), declared.dtype.numpy)
+    elements = np.frombuffer(_memory(tensor.data, size), dtype)
     return pte.arrange(elements, shape, dim_order)

@@ -69,11 +69,12 @@ class Tensor:
     data: memoryview | None  # a constant's bytes, or a buffer's first ones
     external: bool  # the bytes are in a .ptd, under `name`
     arena: int | None  # which of ExecuTorch's planned allocations holds it
+    offset: int = 0  # where in that
 
 
 @dataclass(frozen=True)
 class References:
-    """A list whose items are other values of the method."""
+    """A list whose items are other values of the method. -1 stands for None."""
 
     indices: tuple[int, ...]
 
@@ -271,7 +272,8 @@ class _MethodReader:
                 return body.string(0)
             case 7 | 10 | 11:  # integers, tensors, and tensors with -1 for None
                 items = body.scalars(0, "q" if kind == 7 else "i")
-                return References(_indices(table, tuple(i for i in items if i != -1), count))
+                _indices(table, tuple(i for i in items if i != -1), count)
+                return References(items)
             case 8 | 9:
                 return body.scalars(0, "d" if kind == 8 else "?")
         raise table.damaged(f"it has a value of unknown kind {kind}")
@@ -302,6 +304,7 @@ class _MethodReader:
             data=data,
             external=external,
             arena=allocation.scalar(0, "I") if allocation else None,
+            offset=allocation.scalar(1, "I") | allocation.scalar(2, "I") << 32 if allocation else 0,
         )
 
     def _tensor_data(self, table: Table, index: int, state_group: int | None) -> memoryview:

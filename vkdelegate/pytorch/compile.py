@@ -55,7 +55,7 @@ class _Compiled:
 
     def __call__(self, *args: Any) -> Any:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args):
-            return _WithoutGradient.apply(self, *args)
+            return _WithoutGradient.apply(self, *args)  # type: ignore[no-untyped-call]
         key = tuple(
             (x.shape, x.dtype, (x.data_ptr(), x.stride()) if position in self._weights else None)
             if isinstance(x, torch.Tensor)

@@ -12,7 +12,7 @@ import numpy as np
 from vkdelegate.errors import FormatError, OutOfMemoryError
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph
-from vkdelegate.runtime.model_file import GRAPH_READERS
+from vkdelegate.runtime.model_file import BACKEND_IDS
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.delegate import Delegate
@@ -35,7 +35,7 @@ def foreign_operators(method: pte.Method) -> list[str]:
 def foreign_calls(method: pte.Method) -> Iterator[str]:
     for call in method.instructions:
         if isinstance(call, pte.DelegateCall):
-            if call.backend not in GRAPH_READERS:
+            if call.backend not in BACKEND_IDS:
                 yield f"the {call.backend} delegate"
         elif not _is_write_back(method, call):
             yield call.operator

@@ -5,20 +5,26 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from vkdelegate.errors import FormatError, InputError
+from vkdelegate.errors import Error, FormatError, InputError
 from vkdelegate.format import blob, bundle, pte
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.source import PathOrBytes, Source
+from vkdelegate.importer import wire
 
-GRAPH_READERS = {blob.BACKEND_ID: blob.read_graph}
+if TYPE_CHECKING:
+    from vkdelegate.importer.methods import Part
+
+BACKEND_IDS = (blob.BACKEND_ID, wire.BACKEND_ID)
 
 
 class NamedData(Mapping[str, memoryview]):
     """The weights of several files under one set of keys."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[Source, memoryview]] = {}
+        self._entries: dict[str, tuple[Source | None, memoryview]] = {}
 
     def add(self, source: Source, entries: Mapping[str, memoryview]) -> None:
         for key, data in entries.items():
@@ -26,8 +32,13 @@ class NamedData(Mapping[str, memoryview]):
 
     def __getitem__(self, key: str) -> memoryview:
         source, data = self._entries[key]
-        source.check_unchanged()
+        if source is not None:
+            source.check_unchanged()
         return data
+
+    def __setitem__(self, key: str, data: memoryview) -> None:
+        """For what the importer derives. The bytes must not be a view of a file."""
+        self._entries.setdefault(key, (None, data))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -50,6 +61,9 @@ class ModelFile:
         self.data_sources: list[Source] = []
         for item in data:
             self._add_data(item)
+        self._joined: dict[str, Part] = {}
+        for method in list(self.methods.values()):
+            self._join(method)
 
     def method(self, name: str | None) -> pte.Method:
         """The method of this name; for None, `forward` or else the only one that computes."""
@@ -67,8 +81,8 @@ class ModelFile:
         self.source.check_unchanged()
         graphs = {}
         for position, call in enumerate(method.instructions):
-            if isinstance(call, pte.DelegateCall) and call.backend in GRAPH_READERS:
-                graphs[position] = GRAPH_READERS[call.backend](call.blob)
+            if isinstance(call, pte.DelegateCall) and call.backend in BACKEND_IDS:
+                graphs[position] = self._graph(method, call, position)
                 _check_call(method, call, graphs[position])
         return graphs
 
@@ -76,10 +90,7 @@ class ModelFile:
         """Makes sure that every weight is at hand, if need be from the .ptd beside the model."""
         keys = {value.data_key for graph in graphs.values() for value in graph.values} - {""}
         keys |= {v.name for v in method.values if isinstance(v, pte.Tensor) and v.external}
-        if keys - set(self.named_data) and not self.data_sources and self.source.path:
-            sibling = os.path.splitext(self.source.path)[0] + ".ptd"
-            if os.path.isfile(sibling):
-                self._add_data(sibling)
+        self._look_beside(keys)
         if missing := keys - set(self.named_data):
             searched = " or ".join(source.name for source in [self.source, *self.data_sources])
             raise FormatError(
@@ -93,11 +104,35 @@ class ModelFile:
         """A weight's key is the start of its SHA-256, and the graph's checksum covers the key."""
         names = {value.data_key: value.name for value in graph.values if value.data_key}
         for key, name in names.items():
-            if hashlib.sha256(self.named_data[key]).hexdigest()[:32] != key:
+            if hashlib.sha256(self.named_data[key]).hexdigest()[:32] != key[:32]:
                 raise FormatError(
                     f"The weight {name!r} does not match its checksum. Unless another backend "
                     "wrote it, the file is damaged: copy or export it again."
                 )
+
+    def _join(self, method: pte.Method) -> None:
+        """Makes one delegate call of a method that ExecuTorch's Vulkan backend has cut up."""
+        if any(getattr(call, "backend", "") == wire.BACKEND_ID for call in method.instructions):
+            from vkdelegate.importer.methods import Part
+
+            with suppress(Error):  # it is raised again if this method is used
+                if part := Part.of_method(method):
+                    self._joined[method.name], self.methods[method.name] = part, part.as_method()
+
+    def _graph(self, method: pte.Method, call: pte.DelegateCall, position: int) -> Graph:
+        if call.backend == blob.BACKEND_ID:
+            return blob.read_graph(call.blob)
+        from vkdelegate.importer.methods import Part
+
+        part = self._joined.get(method.name) or Part.of_delegate(method, call)
+        self._look_beside(part.data_keys())
+        return part.graph(self.named_data, f"{method.name}/{position}")
+
+    def _look_beside(self, keys: set[str]) -> None:
+        if keys - set(self.named_data) and not self.data_sources and self.source.path:
+            sibling = os.path.splitext(self.source.path)[0] + ".ptd"
+            if os.path.isfile(sibling):
+                self._add_data(sibling)
 
     def _add_data(self, given: PathOrBytes) -> None:
         source = Source(given)

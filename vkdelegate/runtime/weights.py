@@ -35,7 +35,7 @@ class Weights:
         self.lock = threading.RLock()  # held for each call, since methods share state
         self.resident: dict[Storage, Allocation] = {}
         self.calls: list[tuple[Any, list[Any]]] | None = None  # tools collect delegate calls here
-        self._named_data = named_data
+        self.named_data = named_data
         self._storages: dict[Hashable, Storage] = {}
         self._keys: dict[Storage, str] = {}
 
@@ -58,12 +58,12 @@ class Weights:
         return Tensor(shared, value.dtype, shape)
 
     def _check_data(self, value: Value, storage: Storage) -> None:
-        if value.data_key not in self._named_data:
+        if value.data_key not in self.named_data:
             raise FormatError(
                 f"The weight {value.name!r} is not in the file. If the model was exported with "
                 "external weights, load it with its .ptd file."
             )
-        data = np.frombuffer(self._named_data[value.data_key], np.uint8)
+        data = np.frombuffer(self.named_data[value.data_key], np.uint8)
         if len(data) != (needed := storage.dtype.byte_size(storage.count)):
             raise FormatError(
                 f"The file is damaged: {value.name!r} has {len(data)} bytes, not {needed}."
@@ -137,7 +137,7 @@ class Weights:
 
     def _bytes(self, storage: Storage) -> NDArray[np.uint8] | None:
         return (
-            np.frombuffer(self._named_data[self._keys[storage]], np.uint8)
+            np.frombuffer(self.named_data[self._keys[storage]], np.uint8)
             if storage in self._keys
             else None
         )
@@ -155,4 +155,4 @@ class Weights:
         with self.lock:
             while self.resident:
                 self.resident.popitem()[1].free()
-            self._named_data = {}
+            self.named_data = {}

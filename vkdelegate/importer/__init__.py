@@ -1,0 +1,1 @@
+"""Turns what ExecuTorch's own Vulkan backend exported into plain graphs."""
