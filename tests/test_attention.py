@@ -42,6 +42,14 @@ def test_wide_heads():
     check(attention, *operands(5, 9, width=260))
 
 
+def test_wide_heads_take_many_queries_in_blocks(monkeypatch):
+    monkeypatch.setattr("vkdelegate.ops.attention._MOST_SCORES", 4 * 9 * 8)
+    wide = operands(21, 9, width=260)
+    kernels = check(partial(attention, is_causal=True), *wide)
+    assert sum("softmax" in kernel for kernel in kernels) == 3
+    check(attention, *wide, rand(21, 9))
+
+
 def test_boolean_mask_with_an_empty_row(half):
     mask = rand(2, 1, 37, 45, dtype=torch.bool)
     mask[0, 0, 3] = False

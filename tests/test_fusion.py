@@ -28,6 +28,18 @@ def test_a_long_chain_is_one_dispatch():
     assert check(chain, rand(8, 8), rand(8, 8)) == ["pointwise"]
 
 
+def test_a_gated_unit_reads_its_projection_in_half():
+    layer, x = nn.Linear(16, 256), rand(40, 16)
+
+    def gated(x):
+        projection = layer(x)
+        return projection[:, :128] * F.gelu(projection[:, 128:])
+
+    check(gated, x, half=True)
+    graph = record(gated, [x], half=True).plan([to_array(x)]).graph
+    assert {each.dtype.bits for each in graph.storages if each.count == 40 * 256} == {16}
+
+
 def test_a_diamond_through_views_is_one_dispatch():
     def diamond(x, y):
         shifted = (x + y).permute(2, 0, 1).reshape(4, 6)

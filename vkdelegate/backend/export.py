@@ -70,7 +70,9 @@ def export(
         raise ExportError(
             "An ExportedProgram is already traced. Leave out inputs, kwargs and dynamic_shapes."
         )
-    with torch.no_grad():  # autograd would forbid writing a buffer that came from a parameter
+    # Autograd would forbid writing a buffer that came from a parameter.
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, to itself
         program = _lower(methods, partitioner)
     if partitioner.report.refused and allow is None and not block:
         warnings.warn(

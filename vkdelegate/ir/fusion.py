@@ -68,10 +68,26 @@ class _Fuser:
             return False
         if step.shader != POINTWISE:
             return len(readers) == 1 and self._absorb(step, storage, latest)
-        if len(readers) > 1 and reads:
+        if (len(readers) > 1 and reads) or self._is_better_absorbed(step.sink, storage, latest):
             return False
         inlined = [self._inline(step.sink, storage, reader) for reader in sorted(readers)]
         return all(inlined)
+
+    def _is_better_absorbed(self, producer: Chain, storage: Storage, position: int) -> bool:
+        """Whether this narrows a kernel's large result for a reader that takes it in pieces, as a
+        gated unit does. That reader cannot be the kernel's epilogue, but the producer can."""
+        loads = [load for chain in self._kept[position].chains for load in chain.loads()]
+        pieces = {view for loaded, view in loads if loaded is storage}
+        return (
+            len(pieces) > 1
+            and storage.count > _FREE_SCATTERED_ACCESS
+            and any(
+                loaded.count == storage.count
+                and loaded.dtype.bits > storage.dtype.bits
+                and any(self._steps[at].shader != POINTWISE for at in self._writers[loaded])
+                for loaded, _ in producer.loads()
+            )
+        )
 
     def _inline(self, producer: Chain, storage: Storage, position: int) -> bool:
         """Makes the step at `position` compute the producer's values instead of loading them."""

@@ -12,7 +12,10 @@ from vkdelegate.kernels.attention import flash_attention
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.matmul import product
+from vkdelegate.ops.rearrangement import cat
 from vkdelegate.ops.table import operator
+
+_MOST_SCORES = 1 << 25  # in float32, these fill the smallest binding
 
 
 @operator("scaled_dot_product_attention", whole=True)
@@ -58,18 +61,17 @@ def attention(
         _with_heads(builder, each, batch, count)
         for each, count in zip(operands, (heads, key_heads, key_heads))
     )
-    bias = (
-        None
-        if mask is None
-        else _bias(builder, mask, batch, (heads, query.shape[-2], key.shape[-2]))
-    )
+    if mask is not None:
+        scores = (heads, query.shape[-2], key.shape[-2])
+        mask = builder.reshape(mask.expand((*batch, *scores)), (math.prod(batch), *scores))
     result = None
     if q.numel:
+        bias = None if mask is None else _bias(mask)
         result = flash_attention(
             builder, q, k, v, bias, scale=scale, causal=causal, empty_is_zero=empty_is_zero
         )
     if result is None:
-        result = _by_products(builder, q, k, v, bias, scale, causal, empty_is_zero)
+        result = _by_products(builder, q, k, v, mask, scale, causal, empty_is_zero)
     return as_tensor(builder, builder.reshape(result, shape[-rank:]), query.dtype)
 
 
@@ -80,12 +82,7 @@ def _with_heads(builder: Builder, x: Tensor, batch: tuple[int, ...], heads: int)
     return builder.reshape(repeated, (math.prod(batch), heads, length, width))
 
 
-def _bias(
-    builder: Builder, mask: Tensor, batch: tuple[int, ...], scores: tuple[int, int, int]
-) -> Expr:
-    mask = mask.expand((*batch, *scores))
-    if len(batch) > 1:
-        mask = builder.reshape(mask, (math.prod(batch), *scores))
+def _bias(mask: Tensor) -> Expr:
     return where(mask, 0.0, -math.inf) if mask.dtype is DType.BOOL else mask
 
 
@@ -94,17 +91,24 @@ def _by_products(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    bias: Expr | None,
+    mask: Tensor | None,
     scale: float,
     causal: bool,
     empty_is_zero: bool,
 ) -> Tensor:
+    """Takes the queries in blocks, or a large image's scores would need gigabytes."""
     batches, heads, queries, _ = query.shape
     key, value = (_with_heads(builder, each, (batches,), heads) for each in (key, value))
-    scores = product(builder, query, key.transpose()) * scale
-    if bias is not None:
-        scores = scores + bias
-    if causal:
-        scores = where(Position(key.shape[2]) <= Position(queries, 0, 2), scores, -math.inf)
+    block = max(_MOST_SCORES // (batches * heads * key.shape[2]), 1)
     kind = Normalization.SAFE_SOFTMAX if empty_is_zero else Normalization.SOFTMAX
-    return product(builder, normalize(builder, scores, [3], kind), value)
+    results = []
+    for start in range(0, queries, block):
+        count = min(block, queries - start)
+        scores = product(builder, query.narrow(2, start, count), key.transpose()) * scale
+        if mask is not None:
+            scores = scores + _bias(mask.narrow(-2, start, count))
+        if causal:
+            is_visible = Position(key.shape[2]) <= Position(count, 0, 2) + start
+            scores = where(is_visible, scores, -math.inf)
+        results.append(product(builder, normalize(builder, scores, [3], kind), value))
+    return cat(builder, results, 2)
