@@ -86,7 +86,7 @@ void attend_new_token() {
 void main() {
     uint row = group_index() / SPLITS, split = group_index() % SPLITS;
     if (row >= p.rows) return;
-    for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch_lanes(row, at * 4);
+    for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch4(row, at * 4, PARTS * WIDTH, 0);
     barrier();
 
     uint head = row % p.heads, query = row / p.heads % p.queries, batch = row / p.heads / p.queries;
@@ -114,6 +114,6 @@ void main() {
     total = team_reduce(vec4(total * shrink)).x;
     sums = team_reduce(sums * shrink);
     if (!leads) return;
-    emit_lanes(group_index(), quad * 4, SPLITS == 1 ? sums / total : sums);
-    if (SPLITS > 1 && quad == 0) emit_lanes(group_index(), WIDTH, vec4(reference / LOG2_E, total, 0, 0));
+    emit4(group_index(), quad * 4, WIDTH, SPLITS == 1 ? sums / total : sums);
+    if (SPLITS > 1 && quad == 0) emit4(group_index(), WIDTH, WIDTH + 4, vec4(reference / LOG2_E, total, 0, 0));
 }
