@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
 # Without this, synchronization validation ignores what shaders read and write.
 os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
+# The layer would go silent about a rule after its tenth breach.
+os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
 from vkdelegate.ir.features import LEVELS
 from vkdelegate.runtime.vk.commands import Commands
@@ -22,6 +25,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if os.environ["VKDELEGATE_VALIDATE"] == "gpu":
+        # That mode may look at a finished command buffer again, and crashes if it is gone.
+        run, recent = Commands.run, deque(maxlen=64)
+
+        def run_and_keep(commands):
+            commands.close = lambda: None
+            recent.append(commands)
+            run(commands)
+
+        Commands.run = run_and_keep
     if config.getoption("--nan-memory"):
         create = Device.__init__
 

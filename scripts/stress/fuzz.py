@@ -65,6 +65,7 @@ def attempt(file: stored.Stored) -> str:
 def _work(numbers: range, results: Connection) -> None:
     os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
     os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
+    os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
     from vkdelegate.runtime.vk.device import open_device
 
     physical = open_device().physical
