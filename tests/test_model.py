@@ -278,6 +278,25 @@ def test_delegates_in_a_row_with_state_between_them():
         model.reset_state()
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x.view(3, 2).neg().view(6).abs().view(2, 3) + x,
+        lambda self, x: self.total.view(2, 3) + self.total.add_(1).view(2, 3) * x,
+        lambda self, x: self.total.view(2, 3) * x + self.total.add_(1).sum(),
+    ],
+    ids=["activations", "updated buffer", "buffer before its update"],
+)
+def test_views_that_executorch_leaves_out(forward):
+    eager = module(forward, total=ramp(6))
+    data = program(eager, ramp(2, 3), partitioners=[VulkanPartitioner(block=["view_copy"])])
+    assert set(instructions(data)) <= {BACKEND_ID, "aten::copy_"}
+    assert len(instructions(data)) > 1
+    model = vkdelegate.load(data)
+    for wrap in [torch.clone, model.to_device, torch.clone]:
+        assert_array_equal(model(wrap(ramp(2, 3))).numpy(), eager(ramp(2, 3)))
+
+
 def test_weights_in_a_data_file(tmp_path):
     eager = module(lambda self, x: (x * 2, self.table), table=ramp(2, 3))
     edge = to_edge(torch.export.export(eager, (ramp(3),))).to_backend(VulkanPartitioner())

@@ -130,6 +130,8 @@ def read_program(source: Source) -> Program:
     methods = [reader.method(plan) for plan in root.tables(1)]
     if not methods:
         raise source.damaged("it has no methods")
+    if len({method.name for method in methods}) < len(methods):
+        raise source.damaged("two of its methods have the same name")
     return Program({method.name: method for method in methods}, _named(root.tables(7), segments))
 
 
@@ -174,9 +176,12 @@ def _segments(source: Source, tables: list[Table], base: int) -> list[memoryview
 
 
 def _named(tables: list[Table], segments: list[memoryview]) -> dict[str, memoryview]:
-    return {
-        table.string(0): _pick(table, segments, table.scalar(1, "I"), "segment") for table in tables
-    }
+    named: dict[str, memoryview] = {}
+    for table in tables:
+        data = _pick(table, segments, table.scalar(1, "I"), "segment")
+        if named.setdefault(table.string(0), data) is not data:
+            raise table.damaged(f"two of its weights have the key {table.string(0)!r}")
+    return named
 
 
 def _pick(table: Table, items: Sequence[T], index: int, what: str) -> T:
@@ -200,6 +205,8 @@ class _MethodReader:
         self._inline_blobs = [table.blob(0) for table in root.tables(3)]
         constants = root.table(5)
         self._constants = self._subsegments(constants) if constants else (0, ())
+        if self._inline_constants and self._constants[1]:
+            raise root.damaged("it has constants both inline and in a segment")
         self._initial_states = [self._subsegments(table) for table in root.tables(6)]
 
     def method(self, plan: Table) -> Method:
@@ -230,7 +237,8 @@ class _MethodReader:
 
     def _delegate(self, table: Table) -> tuple[str, memoryview]:
         reference = table.required_table(1)
-        store = self._segments if reference.scalar(0, "b") else self._inline_blobs
+        stores = self._inline_blobs, self._segments
+        store = _pick(table, stores, reference.scalar(0, "b"), "kind of storage")
         return table.string(0), _pick(table, store, reference.scalar(1, "I"), "delegate blob")
 
     @staticmethod

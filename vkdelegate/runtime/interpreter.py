@@ -12,6 +12,7 @@ import numpy as np
 from vkdelegate.errors import FormatError, OutOfMemoryError
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph
+from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.model_file import BACKEND_IDS
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Step:
     delegate: Delegate | None
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    shape: tuple[int, ...] | None = None  # makes the copy a view of this shape
 
 
 def foreign_operators(method: pte.Method) -> list[str]:
@@ -67,20 +69,21 @@ class Interpreter:
         buffers: dict[Hashable, Any],
     ) -> None:
         self._inputs, self._outputs, self._buffers = method.inputs, method.outputs, buffers
-        self.steps: list[Step] = []
+        calls = []
         for position, call in enumerate(method.instructions):
             if position in graphs:
                 count = len(graphs[position].inputs)
-                self.steps.append(Step(delegates[position], call.args[:count], call.args[count:]))
+                calls.append(Step(delegates[position], call.args[:count], call.args[count:]))
             else:
-                self.steps.append(Step(None, call.args[1:2], call.args[:1]))
+                calls.append(Step(None, call.args[1:2], call.args[:1]))
+        written = {step.outputs[0] for step in calls if step.delegate is None}
+        self.steps = list(_with_views(method, calls, written))
 
         self._initial = {
-            index: _initial_value(method.values[index], named_data)
+            index: _initial_value(method.values[index], named_data, is_buffer=index in written)
             for index in self._read_before_written()
         }
         # A buffer that the file names is one buffer for every method.
-        written = {step.outputs[0] for step in self.steps if step.delegate is None}
         self._buffer_keys = {
             index: value.name or (method.name, index)
             for index in (written | set(self._initial)) - set(method.inputs)
@@ -108,6 +111,9 @@ class Interpreter:
                 slots.update(zip(step.outputs, step.delegate.run(arguments, on_device)))
                 continue
             target = step.outputs[0]
+            if step.shape is not None:
+                slots[target] = _view(arguments[0], step.shape)
+                continue
             slots[target] = _copy(arguments[0])
             if target in self._buffer_keys:
                 self._buffers[self._buffer_keys[target]] = slots[target]
@@ -118,15 +124,54 @@ class Interpreter:
         return outputs
 
 
+def _with_views(method: pte.Method, calls: list[Step], written: set[int]) -> Iterator[Step]:
+    """ExecuTorch makes no call for a view of fixed shape: it gives it the address of its base."""
+    tensors = {
+        index: value
+        for index, value in enumerate(method.values)
+        if isinstance(value, pte.Tensor) and value.arena is not None and all(value.shape)
+    }
+    places = {index: (value.arena, value.offset) for index, value in tensors.items()}
+    buffers = [i for i, value in tensors.items() if i in written or value.name or value.data]
+    occupants = {places[index]: index for index in reversed(buffers)}
+    made = set(occupants.values())
+    start, end = Step(None, (), method.inputs), Step(None, method.outputs, ())
+    for step in (start, *calls, end):
+        for index in step.inputs:
+            if index not in made and index in places and places[index] in occupants:
+                if tensors[index].dtype != tensors[occupants[places[index]]].dtype:
+                    raise _damaged("it views a tensor as one of another type")
+                made.add(index)
+                yield Step(None, (occupants[places[index]],), (index,), tensors[index].shape)
+        if step is not start and step is not end:
+            yield step
+        made.update(step.outputs)
+        occupants |= {places[index]: index for index in step.outputs if index in places}
+
+
+def _view(base: Any, shape: tuple[int, ...]) -> Any:
+    if math.prod(base.shape) != math.prod(shape):
+        raise _damaged(f"it views a tensor of shape {list(base.shape)} as {list(shape)}")
+    if isinstance(base, DeviceTensor):
+        return DeviceTensor(base._device, base._memory, shape, base._dtype)
+    return base.reshape(shape)
+
+
+def _damaged(cause: str) -> FormatError:
+    return FormatError(f"The file is damaged: {cause}. Copy or export it again.")
+
+
 def _copy(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value  # the rest is immutable
 
 
-def _initial_value(value: pte.Value, named_data: Mapping[str, memoryview]) -> Any:
+def _initial_value(value: pte.Value, named_data: Mapping[str, memoryview], is_buffer: bool) -> Any:
     if not isinstance(value, pte.Tensor):
         return value
     dtype, count = pte.storage_type(value.dtype), math.prod(value.shape)
     data = named_data[value.name] if value.external else value.data
+    if data is None and count and not (is_buffer or value.name):
+        raise _damaged(f"it reads a tensor of shape {list(value.shape)} that nothing has made")
     if data is not None and len(data) != count * dtype.itemsize:
         raise FormatError(
             f"The data for {value.name!r} does not fit its shape {list(value.shape)}. "
