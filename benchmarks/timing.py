@@ -12,15 +12,24 @@ WARM_UP_SECONDS = 0.5  # an idle GPU clocks down, so warming up goes by time
 MEASURE_SECONDS = 0.4
 
 
+def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
+    times: list[float] = []
+    end = perf_counter() + seconds
+    while (start := perf_counter()) < end or not times:
+        call()
+        times.append(perf_counter() - start)
+    return times
+
+
+def warm_up(call: Callable[[], object]) -> None:
+    call()  # may compile
+    _repeat(call, WARM_UP_SECONDS)
+
+
 def median_milliseconds(call: Callable[[], object]) -> float:
     """`call` must return only when its work is done."""
-    call()
-    for seconds in (WARM_UP_SECONDS, MEASURE_SECONDS):
-        times, end = [], perf_counter() + seconds
-        while (start := perf_counter()) < end or not times:
-            call()
-            times.append(perf_counter() - start)
-    return float(np.median(times)) * 1e3
+    warm_up(call)
+    return float(np.median(_repeat(call, MEASURE_SECONDS))) * 1e3
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import check, rand
+from harness import check, rand, record
 from torch.nn.functional import scaled_dot_product_attention as attention
 
 
@@ -83,3 +83,23 @@ def test_on_the_weakest_device(baseline):
 @pytest.mark.parametrize("batch", [(), (3,), (2, 1, 2)])
 def test_other_ranks(batch):
     check(attention, rand(*batch, 6, 16), rand(*batch, 9, 16), rand(9, 16), rand(6, 9))
+
+
+def test_a_late_high_score_in_one_subgroup_only():
+    query, key, value = operands(70, 70, heads=4)
+    key[:, :, 60] = 6 * query[:, :, 3]
+    check(attention, query, key, value, half=True)
+
+
+def test_a_constant_mask_that_hides_nothing_is_dropped():
+    inputs, mask = operands(5, 9), torch.ones(5, 9, dtype=torch.bool)
+
+    def reads_the_mask():
+        delegate = record(lambda *each: attention(*each, mask), inputs)
+        check(lambda *each: attention(*each, mask), *inputs)
+        nodes = delegate.plan([each.numpy() for each in inputs]).graph.nodes
+        return any(node.step.constants.get("MASKED") for node in nodes)
+
+    assert not reads_the_mask()
+    mask[2, 3] = False
+    assert reads_the_mask()

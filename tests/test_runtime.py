@@ -98,13 +98,18 @@ def test_pipelines_are_cached_on_disk(monkeypatch, tmp_path):
     monkeypatch.setenv("VKDELEGATE_CACHE", str(tmp_path))
     open_device().pipelines._ready.clear()
     check(torch.neg, rand(4))
-    (path,) = (each for each in tmp_path.rglob("*") if each.is_file())
-    assert disk_cache.read(path)
-    path.write_bytes(path.read_bytes()[:-1])
-    assert not disk_cache.read(path)
+    batch_and_its_name = [each for each in tmp_path.rglob("*") if each.is_file()]
+    assert len(batch_and_its_name) == 2
+    for path in batch_and_its_name:
+        assert disk_cache.read(path)
+        path.write_bytes(path.read_bytes()[:-1])
+        assert not disk_cache.read(path)
+        open_device().pipelines._ready.clear()
+        check(torch.neg, rand(4))
+        assert disk_cache.read(path)
+    monkeypatch.setattr(disk_cache, "write", lambda *_: pytest.fail("it was compiled again"))
     open_device().pipelines._ready.clear()
     check(torch.neg, rand(4))
-    assert disk_cache.read(path)
 
 
 @pytest.mark.parametrize("selector", [99, "no such device"])

@@ -1,5 +1,6 @@
 #version 450
-// Flash attention on cooperative matrices: the scores of one tile of keys at a time, in registers.
+// Flash attention on cooperative matrices. A subgroup takes one fragment's height of queries, and
+// holds their scores for one tile of keys at a time in registers.
 //
 // No invocation knows which rows its elements of a fragment belong to. So each row's reference
 // score and total are fragments too, repeated along the row. The reference need only be near the
@@ -9,41 +10,67 @@
 
 const float HEADROOM = 8;  // weights stay below 256, far inside float16
 
-const uint ROWS = TILE_QUERIES / (GROUP_SIZE / SUBGROUP_SIZE), DOWN = ROWS / FRAGMENT_M;
-const uint KEY_STEPS = (KEY_WIDTH + FRAGMENT_K - 1) / FRAGMENT_K;
-const uint SCORES_ACROSS = TILE_KEYS / FRAGMENT_N;
-const uint RESULTS_ACROSS = (VALUE_WIDTH + FRAGMENT_N - 1) / FRAGMENT_N;
+const uint KEY_STEPS = (KEY_WIDTH + FRAGMENT_K - 1) / FRAGMENT_K, VALUE_STEPS = TILE_KEYS / FRAGMENT_K;
+const uint SCORES = TILE_KEYS / FRAGMENT_N, RESULTS = (VALUE_WIDTH + FRAGMENT_N - 1) / FRAGMENT_N;
 
 // Sizes in 16-byte chunks. The spare one in each row avoids bank conflicts.
-const uint KEY_CHUNKS = KEY_STEPS * FRAGMENT_K / 8, VALUE_CHUNKS = RESULTS_ACROSS * FRAGMENT_N / 8;
+const uint KEY_CHUNKS = KEY_STEPS * FRAGMENT_K / 8, VALUE_CHUNKS = RESULTS * FRAGMENT_N / 8;
 const uint KEY_PITCH = KEY_CHUNKS + 1, VALUE_PITCH = VALUE_CHUNKS + 1;
-const uint WEIGHTS_PITCH = TILE_KEYS / 8 + 1, FLOATS_PITCH = TILE_KEYS / 4 + 1;
+// A subgroup's scratch area holds its weights in float16, or half as many sums.
+const uint QUADS = TILE_KEYS / 8, PITCH = QUADS + 1, SCRATCH_SUMS = SCORES / 2;
 const uint KEY_LOADS = (TILE_KEYS * KEY_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
 const uint VALUE_LOADS = (TILE_KEYS * VALUE_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
-const uint WEIGHTS_SIZE = ROWS * WEIGHTS_PITCH, FLOATS_SIZE = FRAGMENT_M * FLOATS_PITCH;
-const uint SCRATCH_SIZE = WEIGHTS_SIZE > FLOATS_SIZE ? WEIGHTS_SIZE : FLOATS_SIZE;
 const uint VALUES = TILE_KEYS * KEY_PITCH, SCRATCHES = VALUES + TILE_KEYS * VALUE_PITCH;
-const uint LOOP_SIZE = SCRATCHES + GROUP_SIZE / SUBGROUP_SIZE * SCRATCH_SIZE;
+const uint LOOP_SIZE = SCRATCHES + TILE_QUERIES * PITCH;
 
 // The queries at first. Then the keys, the values, and a scratch area for each subgroup.
 shared uvec4 tiles[LOOP_SIZE > TILE_QUERIES * KEY_PITCH ? LOOP_SIZE : TILE_QUERIES * KEY_PITCH];
 
+// lavapipe counts a subgroup's barrier as the workgroup's, and loses step if only some reach it.
+layout(constant_id = 20) const bool RUNS_IN_LOCKSTEP = false;
+
+void subgroup_barrier() {
+    if (RUNS_IN_LOCKSTEP) subgroupMemoryBarrierShared();
+    else subgroupBarrier();
+}
+
 uint scratch, first_own_query;
 uvec4 keys_fetched[KEY_LOADS], values_fetched[VALUE_LOADS];
-Left queries[DOWN * KEY_STEPS];
-Sums scores[DOWN * SCORES_ACROSS], results[DOWN * RESULTS_ACROSS], references[DOWN], totals[DOWN];
+Left queries[KEY_STEPS];
+Sums scores[SCORES], results[RESULTS], reference, total;
+
+// Elements are touched only in these. In a loop over an array, the array would leave the registers.
+Sums maximum(Sums a, Sums b) {
+    [[unroll]] for (int e = 0; e < a.length(); e++) a[e] = max(a[e], b[e]);
+    return a;
+}
+
+Sums power_of_two(Sums exponents) {
+    [[unroll]] for (int e = 0; e < exponents.length(); e++) exponents[e] = exp2(exponents[e]);
+    return exponents;
+}
+
+Sums inverse_totals(Sums totals) {
+    [[unroll]] for (int e = 0; e < totals.length(); e++) totals[e] = inverse_total(totals[e]);
+    return totals;
+}
+
+bool any_above(Sums values, float limit) {
+    float most = LOWEST;
+    [[unroll]] for (int e = 0; e < values.length(); e++) most = max(most, values[e]);
+    return subgroupAny(most > limit);
+}
 
 void load_queries() {
     [[unroll]] for (uint first = 0; first < TILE_QUERIES * KEY_CHUNKS; first += GROUP_SIZE) {
         uint row = (first + invocation_index()) / KEY_CHUNKS, chunk = (first + invocation_index()) % KEY_CHUNKS;
         uint address = query_start + min(first_query + row, p.queries - 1) * p.query_strides[2];
         uvec4 halves = chunk < KEY_WIDTH / 8 ? query_quads[address / 8 + chunk] : uvec4(0);
-        if (row < TILE_QUERIES) tiles[row * KEY_PITCH + chunk] = halves;
+        if (has_turn(first / GROUP_SIZE, TILE_QUERIES * KEY_CHUNKS)) tiles[row * KEY_PITCH + chunk] = halves;
     }
     barrier();
-    [[unroll]] for (uint i = 0; i < DOWN * KEY_STEPS; i++) {
-        uint row = gl_SubgroupID * ROWS + i / KEY_STEPS * FRAGMENT_M;
-        coopMatLoad(queries[i], tiles, row * KEY_PITCH + i % KEY_STEPS * FRAGMENT_K / 8, KEY_PITCH, ROW_MAJOR);
+    [[unroll]] for (uint step = 0; step < KEY_STEPS; step++) {
+        coopMatLoad(queries[step], tiles, gl_SubgroupID * FRAGMENT_M * KEY_PITCH + step * FRAGMENT_K / 8, KEY_PITCH, ROW_MAJOR);
     }
 }
 
@@ -64,150 +91,130 @@ void share_tile() {
     barrier();
     [[unroll]] for (uint i = 0; i < KEY_LOADS; i++) {
         uint index = i * GROUP_SIZE + invocation_index();
-        if (index < TILE_KEYS * KEY_CHUNKS) tiles[index / KEY_CHUNKS * KEY_PITCH + index % KEY_CHUNKS] = keys_fetched[i];
+        if (has_turn(i, TILE_KEYS * KEY_CHUNKS)) tiles[index / KEY_CHUNKS * KEY_PITCH + index % KEY_CHUNKS] = keys_fetched[i];
     }
     [[unroll]] for (uint i = 0; i < VALUE_LOADS; i++) {
         uint index = i * GROUP_SIZE + invocation_index();
-        if (index < TILE_KEYS * VALUE_CHUNKS) tiles[VALUES + index / VALUE_CHUNKS * VALUE_PITCH + index % VALUE_CHUNKS] = values_fetched[i];
+        if (has_turn(i, TILE_KEYS * VALUE_CHUNKS)) tiles[VALUES + index / VALUE_CHUNKS * VALUE_PITCH + index % VALUE_CHUNKS] = values_fetched[i];
     }
     barrier();
 }
 
 void multiply_keys() {
-    [[unroll]] for (uint i = 0; i < DOWN * SCORES_ACROSS; i++) scores[i] = Sums(0);
+    [[unroll]] for (uint j = 0; j < SCORES; j++) scores[j] = Sums(0);
     [[unroll]] for (uint step = 0; step < KEY_STEPS; step++) {
-        [[unroll]] for (uint j = 0; j < SCORES_ACROSS; j++) {
+        [[unroll]] for (uint j = 0; j < SCORES; j++) {
             Right keys;
             coopMatLoad(keys, tiles, j * FRAGMENT_N * KEY_PITCH + step * FRAGMENT_K / 8, KEY_PITCH, COLUMN_MAJOR);
-            [[unroll]] for (uint i = 0; i < DOWN; i++) {
-                scores[i * SCORES_ACROSS + j] = coopMatMulAdd(queries[i * KEY_STEPS + step], keys, scores[i * SCORES_ACROSS + j]);
-            }
+            scores[j] = coopMatMulAdd(queries[step], keys, scores[j]);
         }
     }
-    [[unroll]] for (uint i = 0; i < DOWN * SCORES_ACROSS; i++) scores[i] = scores[i] * (p.scale * LOG2_E);
+    [[unroll]] for (uint j = 0; j < SCORES; j++) scores[j] = scores[j] * (p.scale * LOG2_E);
 }
 
-void add_bias(uint i, uint first_key) {
-    const uint quads = TILE_KEYS / 4;
-    subgroupBarrier();
-    [[unroll]] for (uint first = 0; first < FRAGMENT_M * quads; first += SUBGROUP_SIZE) {
-        uint row = (first + gl_SubgroupInvocationID) / quads, quad = (first + gl_SubgroupInvocationID) % quads;
-        vec4 bias = score_bias(first_own_query + i * FRAGMENT_M + row, first_key + quad * 4);
-        if (row < FRAGMENT_M) tiles[scratch + row * FLOATS_PITCH + quad] = floatBitsToUint(bias);
+void add_bias(uint first_score, uint first_key) {
+    subgroup_barrier();
+    [[unroll]] for (uint first = 0; first < FRAGMENT_M * QUADS; first += SUBGROUP_SIZE) {
+        uint row = (first + gl_SubgroupInvocationID) / QUADS, quad = (first + gl_SubgroupInvocationID) % QUADS;
+        vec4 bias = score_bias(first_own_query + row, first_key + first_score * FRAGMENT_N + quad * 4);
+        if (FRAGMENT_M * QUADS >= SUBGROUP_SIZE || row < FRAGMENT_M) tiles[scratch + row * PITCH + quad] = floatBitsToUint(bias);
     }
-    subgroupBarrier();
-    [[unroll]] for (uint j = 0; j < SCORES_ACROSS; j++) {
+    subgroup_barrier();
+    [[unroll]] for (uint j = 0; j < SCRATCH_SUMS; j++) {
         Sums bias;
-        coopMatLoad(bias, tiles, scratch + j * FRAGMENT_N / 4, FLOATS_PITCH, ROW_MAJOR);
-        scores[i * SCORES_ACROSS + j] += bias;
+        coopMatLoad(bias, tiles, scratch + j * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
+        scores[first_score + j] += bias;
     }
 }
 
 Sums row_maxima(Sums fragment) {
-    subgroupBarrier();
-    coopMatStore(fragment, tiles, scratch, FLOATS_PITCH, ROW_MAJOR);
-    subgroupBarrier();
+    subgroup_barrier();
+    coopMatStore(fragment, tiles, scratch, PITCH, ROW_MAJOR);
+    subgroup_barrier();
     for (uint row = gl_SubgroupInvocationID; row < FRAGMENT_M; row += SUBGROUP_SIZE) {
-        uint start = scratch + row * FLOATS_PITCH;
+        uint start = scratch + row * PITCH;
         vec4 most = vec4(LOWEST);
         [[unroll]] for (uint quad = 0; quad < FRAGMENT_N / 4; quad++) most = max(most, uintBitsToFloat(tiles[start + quad]));
         most = vec4(max(max(most.x, most.y), max(most.z, most.w)));
         [[unroll]] for (uint quad = 0; quad < FRAGMENT_N / 4; quad++) tiles[start + quad] = floatBitsToUint(most);
     }
-    subgroupBarrier();
-    coopMatLoad(fragment, tiles, scratch, FLOATS_PITCH, ROW_MAJOR);
+    subgroup_barrier();
+    coopMatLoad(fragment, tiles, scratch, PITCH, ROW_MAJOR);
     return fragment;
 }
 
-void raise_references(uint i) {
-    Sums highest = references[i];
-    bool exceeds = false;
-    [[unroll]] for (uint e = 0; e < highest.length(); e++) {
-        [[unroll]] for (uint j = 0; j < SCORES_ACROSS; j++) highest[e] = max(highest[e], scores[i * SCORES_ACROSS + j][e]);
-        exceeds = exceeds || highest[e] - references[i][e] > HEADROOM;
-    }
-    if (!subgroupAny(exceeds)) return;
+void raise_reference() {
+    Sums highest = reference;
+    [[unroll]] for (uint j = 0; j < SCORES; j++) highest = maximum(highest, scores[j]);
+    if (!any_above(highest - reference, HEADROOM)) return;
     highest = row_maxima(highest);
-    [[unroll]] for (uint e = 0; e < highest.length(); e++) {
-        float shrink = exp2(references[i][e] - highest[e]);
-        totals[i][e] *= shrink;
-        [[unroll]] for (uint j = 0; j < RESULTS_ACROSS; j++) results[i * RESULTS_ACROSS + j][e] *= shrink;
-    }
-    references[i] = highest;
+    Sums shrink = power_of_two(reference - highest);
+    total = total * shrink;
+    [[unroll]] for (uint j = 0; j < RESULTS; j++) results[j] = results[j] * shrink;
+    reference = highest;
 }
 
 // Sums become left operands only by way of shared memory.
 void share_weights() {
-    subgroupBarrier();
-    [[unroll]] for (uint at = 0; at < DOWN * SCORES_ACROSS; at++) {
-        uint i = at / SCORES_ACROSS, j = at % SCORES_ACROSS;
-        Sums weights = scores[at] - references[i];
-        [[unroll]] for (uint e = 0; e < weights.length(); e++) weights[e] = exp2(weights[e]);
-        uint start = scratch + i * FRAGMENT_M * WEIGHTS_PITCH + j * FRAGMENT_N / 8;
-        coopMatStore(HalfSums(weights), tiles, start, WEIGHTS_PITCH, ROW_MAJOR);
+    subgroup_barrier();
+    [[unroll]] for (uint j = 0; j < SCORES; j++) {
+        HalfSums weights = HalfSums(power_of_two(scores[j] - reference));
+        coopMatStore(weights, tiles, scratch + j * FRAGMENT_N / 8, PITCH, ROW_MAJOR);
     }
-    subgroupBarrier();
+    subgroup_barrier();
 }
 
 void multiply_values() {
-    [[unroll]] for (uint key = 0; key < TILE_KEYS; key += FRAGMENT_K) {
-        Left weights[DOWN];
-        [[unroll]] for (uint i = 0; i < DOWN; i++) {
-            coopMatLoad(weights[i], tiles, scratch + i * FRAGMENT_M * WEIGHTS_PITCH + key / 8, WEIGHTS_PITCH, ROW_MAJOR);
-            totals[i] = coopMatMulAdd(weights[i], Right(1.0), totals[i]);
-        }
-        [[unroll]] for (uint j = 0; j < RESULTS_ACROSS; j++) {
+    [[unroll]] for (uint step = 0; step < VALUE_STEPS; step++) {
+        Left weights;
+        coopMatLoad(weights, tiles, scratch + step * FRAGMENT_K / 8, PITCH, ROW_MAJOR);
+        total = coopMatMulAdd(weights, Right(1.0), total);
+        [[unroll]] for (uint j = 0; j < RESULTS; j++) {
             Right values;
-            coopMatLoad(values, tiles, VALUES + key * VALUE_PITCH + j * FRAGMENT_N / 8, VALUE_PITCH, ROW_MAJOR);
-            [[unroll]] for (uint i = 0; i < DOWN; i++) {
-                results[i * RESULTS_ACROSS + j] = coopMatMulAdd(weights[i], values, results[i * RESULTS_ACROSS + j]);
-            }
+            coopMatLoad(values, tiles, VALUES + step * FRAGMENT_K * VALUE_PITCH + j * FRAGMENT_N / 8, VALUE_PITCH, ROW_MAJOR);
+            results[j] = coopMatMulAdd(weights, values, results[j]);
         }
     }
 }
 
-void emit_results(uint i) {
-    [[unroll]] for (uint e = 0; e < totals[i].length(); e++) {
-        float inverse = inverse_total(totals[i][e]);
-        [[unroll]] for (uint j = 0; j < RESULTS_ACROSS; j++) results[i * RESULTS_ACROSS + j][e] *= inverse;
+void emit_pass(uint pass) {
+    Sums inverse = inverse_totals(total);
+    subgroup_barrier();
+    [[unroll]] for (uint j = 0; j < RESULTS; j++) {
+        if (j / SCRATCH_SUMS != pass) continue;
+        coopMatStore(results[j] * inverse, tiles, scratch + j % SCRATCH_SUMS * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
     }
-    const uint quads = TILE_KEYS / 4;
-    [[unroll]] for (uint first = 0; first < RESULTS_ACROSS; first += SCORES_ACROSS) {
-        subgroupBarrier();
-        [[unroll]] for (uint j = first; j < min(first + SCORES_ACROSS, RESULTS_ACROSS); j++) {
-            coopMatStore(results[i * RESULTS_ACROSS + j], tiles, scratch + (j - first) * FRAGMENT_N / 4, FLOATS_PITCH, ROW_MAJOR);
-        }
-        subgroupBarrier();
-        for (uint index = gl_SubgroupInvocationID; index < FRAGMENT_M * quads; index += SUBGROUP_SIZE) {
-            uint row = index / quads, quad = index % quads;
-            vec4 values = uintBitsToFloat(tiles[scratch + row * FLOATS_PITCH + quad]);
-            emit_quad(first_own_query + i * FRAGMENT_M + row, first * FRAGMENT_N + quad * 4, values);
-        }
+    subgroup_barrier();
+    for (uint index = gl_SubgroupInvocationID; index < FRAGMENT_M * QUADS; index += SUBGROUP_SIZE) {
+        uint row = index / QUADS, quad = index % QUADS;
+        vec4 values = uintBitsToFloat(tiles[scratch + row * PITCH + quad]);
+        emit_quad(first_own_query + row, (pass * QUADS + quad) * 4, values);
     }
 }
 
 void main() {
     if (!locate_tile()) return;
-    scratch = SCRATCHES + gl_SubgroupID * SCRATCH_SIZE;
-    first_own_query = first_query + gl_SubgroupID * ROWS;
+    scratch = SCRATCHES + gl_SubgroupID * FRAGMENT_M * PITCH;
+    first_own_query = first_query + gl_SubgroupID * FRAGMENT_M;
     fetch_tile(0);
     load_queries();
-    [[unroll]] for (uint i = 0; i < DOWN * RESULTS_ACROSS; i++) results[i] = Sums(0);
-    [[unroll]] for (uint i = 0; i < DOWN; i++) {
-        references[i] = Sums(LOWEST);
-        totals[i] = Sums(0);
-    }
+    [[unroll]] for (uint j = 0; j < RESULTS; j++) results[j] = Sums(0);
+    reference = Sums(LOWEST);
+    total = Sums(0);
 
-    for (uint first_key = 0; first_key < end_key; first_key += TILE_KEYS) {
+    uint first_key = 0, first_hidden_key = CAUSAL ? min(first_own_query + 1, p.keys) : p.keys;
+    do {
         share_tile();
         fetch_tile(first_key + TILE_KEYS);
         multiply_keys();
-        if (MASKED || first_key + TILE_KEYS > (CAUSAL ? min(first_own_query + 1, p.keys) : p.keys)) {
-            [[unroll]] for (uint i = 0; i < DOWN; i++) add_bias(i, first_key);
+        if (MASKED || first_key + TILE_KEYS > first_hidden_key) {
+            // No loop: drivers unroll none that has a barrier in it.
+            add_bias(0, first_key);
+            add_bias(SCRATCH_SUMS, first_key);
         }
-        [[unroll]] for (uint i = 0; i < DOWN; i++) raise_references(i);
+        raise_reference();
         share_weights();
         multiply_values();
-    }
-    [[unroll]] for (uint i = 0; i < DOWN; i++) emit_results(i);
+    } while ((first_key += TILE_KEYS) < end_key);
+    for (uint pass = 0; pass * SCRATCH_SUMS < RESULTS; pass++) emit_pass(pass);
 }

@@ -26,6 +26,7 @@ shared vec4 a_tile[A_ROW_CHUNKS * A_PITCH];
 shared vec4 b_tile[A_ROW_CHUNKS * B_PITCH];
 
 vec4 sums[DOWN * ACROSS];
+uint m = invocation_index() / INVOCATIONS_N, n = invocation_index() % INVOCATIONS_N;
 
 // B is held as 4 by 4 blocks, each of four chunks that run along K, or along N.
 uint b_slot(uint depth_block, uint column_block, uint chunk) {
@@ -42,7 +43,7 @@ void share_step() {
     }
 }
 
-void multiply_step(uint m, uint n) {
+void multiply_step() {
     [[unroll]] for (uint depth = 0; depth < A_ROW_CHUNKS; depth++) {
         mat4 blocks[ACROSS];
         [[unroll]] for (uint j = 0; j < ACROSS; j++) {
@@ -60,19 +61,17 @@ void multiply_step(uint m, uint n) {
     }
 }
 
+void emit_quad(uint tile_row, uint tile_column, vec4 values) {
+    uint row = first_m + tile_row, column = first_n + tile_column;
+    if (row < p.m && column < p.n) emit4(first_sink_row + row, column, p.n, values);
+}
+
 void main() {
     if (!locate_tile()) return;
-    uint m = invocation_index() / INVOCATIONS_N, n = invocation_index() % INVOCATIONS_N;
-    fetch_step(0, first_k);
+    fetch_step(first_k);
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = vec4(0);
+    multiply_steps();
 
-    for (uint k = first_k; k < end_k; k += TILE_K) {
-        barrier();
-        share_step();
-        barrier();
-        fetch_step(0, k + TILE_K);
-        multiply_step(m, n);
-    }
     // The sums shift through the first row, so that the epilogue's code exists only once a quad.
     [[dont_unroll]] for (uint i = 0; i < DOWN; i++) {
         [[unroll]] for (uint j = 0; j < ACROSS; j++) emit_quad(i * INVOCATIONS_M + m, (j * INVOCATIONS_N + n) * 4, sums[j]);

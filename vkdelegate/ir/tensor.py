@@ -38,6 +38,7 @@ class Storage:
     dtype: DType
     count: int
     place: Place = Place.ACTIVATION
+    is_all_true: bool = False  # known only of constants
 
     @property
     def byte_size(self) -> int:

@@ -19,14 +19,13 @@ _OWN_BINDINGS = 4
 
 
 class Tile(NamedTuple):
-    """In fragments: the rows of each subgroup, and the keys of each step."""
+    """Each subgroup takes one fragment of queries; each step takes `keys` fragments of keys."""
 
     subgroups: int
-    rows: int
     keys: int
 
 
-TILES = (Tile(4, 2, 4), Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
+TILES = (Tile(4, 2), Tile(2, 2), Tile(1, 2))
 _PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
 
 
@@ -106,7 +105,7 @@ def flash_attention(
 
 def _tiles(rows: int, features: Features) -> tuple[Tile, ...]:
     """Best first. The largest reuses keys most, but would not fill the device with few rows."""
-    return TILES if rows >= 256 * features.cores else TILES[1:]
+    return TILES if rows >= 64 * features.cores else TILES[1:]
 
 
 def _cooperative_constants(
@@ -114,18 +113,11 @@ def _cooperative_constants(
 ) -> dict[str, int] | None:
     assert features.fragment is not None
     m, n, k = features.fragment
-    size, rows, keys = tile.subgroups * features.subgroup_size, tile.rows * m, tile.keys * max(n, k)
+    size, rows = tile.subgroups * features.subgroup_size, tile.subgroups * m
+    keys = tile.keys * max(n, k)
     key_pitch, value_pitch = round_up(key_width, k) // 8 + 1, round_up(value_width, n) // 8 + 1
-    scratch = max(rows * (keys // 8 + 1), m * (keys // 4 + 1))
-    chunks = max(
-        keys * (key_pitch + value_pitch) + tile.subgroups * scratch,
-        tile.subgroups * rows * key_pitch,
-    )
-    too_many_registers = tile.rows > 1 and key_width + value_width > 128
-    if (
-        16 * chunks > features.max_shared_bytes
-        or size > features.max_invocations
-        or too_many_registers
-    ):
+    chunks = max(keys * (key_pitch + value_pitch) + rows * (keys // 8 + 1), rows * key_pitch)
+    if 16 * chunks > features.max_shared_bytes or size > features.max_invocations:
         return None
-    return {"GROUP_SIZE": size, "TILE_QUERIES": tile.subgroups * rows, "TILE_KEYS": keys}
+    sizes = {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys}
+    return sizes | {"RUNS_IN_LOCKSTEP": features.runs_in_lockstep}

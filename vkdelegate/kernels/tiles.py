@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from vkdelegate.ir.features import Features
@@ -25,8 +26,6 @@ class Tile(NamedTuple):
     workers_m: int
     workers_n: int
     workers_k: int = 1
-    copies: int = 1
-    prefetch: int = 1
 
     @property
     def workers(self) -> int:
@@ -36,22 +35,42 @@ class Tile(NamedTuple):
         return problem.batches * ceil_div(problem.m, self.m) * ceil_div(problem.n, self.n)
 
 
-# For 16x16x16 fragments; tiles shrink with smaller ones.
-COOPERATIVE_TILES = (
-    Tile(128, 128, 32, 2, 2, copies=2),
-    Tile(64, 64, 64, 2, 2),
-    Tile(32, 64, 128, 2, 2, 2),
-    Tile(32, 32, 128, 2, 2, 2),
-    Tile(64, 32, 32, 4, 1),
-)
+class Costs(NamedTuple):
+    """In microseconds."""
 
+    step: float  # a step along K, for all the workgroups that are on a core together
+    start: float  # the same for their start
+    loaded_kilobyte: float
+    million_products: float
+    thousand_results: float
+    million_partial_sums: float
+
+
+# These tiles and costs are what `benchmarks/tune.py` finds on NVIDIA's Hopper GPUs.
+# Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
+COOPERATIVE_TILES = (
+    Tile(128, 256, 32, 2, 4),
+    Tile(128, 128, 64, 2, 4),
+    Tile(64, 64, 128, 2, 2, 2),
+    Tile(64, 64, 64, 2, 2),
+    Tile(64, 32, 32, 4, 1),
+    Tile(32, 32, 128, 2, 1, 4),
+    Tile(32, 32, 256, 1, 1, 8),
+    Tile(16, 32, 256, 1, 1, 8),
+)
 PORTABLE_TILES = (
-    Tile(128, 128, 16, 16, 16),
-    Tile(64, 64, 16, 8, 16),
+    Tile(128, 128, 32, 16, 16),
+    Tile(128, 64, 16, 16, 8),
+    Tile(64, 32, 32, 16, 8),
     Tile(32, 32, 32, 16, 8),
 )
+_COOPERATIVE_COSTS = Costs(0.52, 0.92, 0.008, 0.32, 0.104, 0.6)
+_PORTABLE_COSTS = Costs(0.48, 0.57, 0.01, 5.2, 0.116, 0.15)
+_DISPATCH_MICROSECONDS = 3.0
+_CORE_REGISTERS = 65536
+_LINE_BYTES = 128
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 def cooperative_constants(
@@ -61,7 +80,7 @@ def cooperative_constants(
     assert features.fragment is not None
     height, spare = features.fragment.m, 8
     b_halves = tile.k * (tile.n + spare) if b_is_k_by_n else tile.n * (tile.k + spare)
-    operand_bytes = 2 * tile.copies * (tile.m * (tile.k + spare) + b_halves)
+    operand_bytes = 2 * (tile.m * (tile.k + spare) + b_halves)
     fragments = tile.m // tile.workers_m // height
     bytes_per_fragment_row = tile.workers_k * tile.workers_m * height * (tile.n + 4) * 4
     while fragments > 1 and fragments * bytes_per_fragment_row > min(
@@ -70,15 +89,13 @@ def cooperative_constants(
         fragments //= 2
     size = tile.workers * features.subgroup_size
     fits = max(operand_bytes, fragments * bytes_per_fragment_row) <= features.max_shared_bytes
-    if not fits or size > features.max_invocations or size < max(tile.n // 4, tile.k // 8):
+    if not fits or size > features.max_invocations or size < tile.n // 4:
         return None
     return {
         "GROUP_SIZE": size,
         "SUBGROUPS_M": tile.workers_m,
         "SUBGROUPS_N": tile.workers_n,
         "SUBGROUPS_K": tile.workers_k,
-        "COPIES": tile.copies,
-        "PREFETCH": tile.prefetch,
         "PASS_FRAGMENTS": fragments,
     }
 
@@ -103,7 +120,8 @@ def candidates(
             constants = cooperative_constants(scaled, features, b_is_k_by_n)
         else:
             scaled, constants = tile, portable_constants(tile, features)
-        if constants:
+        row_chunks = max(scaled.k, scaled.n * b_is_k_by_n) // (8 if cooperative else 4)
+        if constants and constants["GROUP_SIZE"] >= row_chunks:
             sizes = {"TILE_M": scaled.m, "TILE_N": scaled.n, "TILE_K": scaled.k}
             found[scaled] = constants | sizes | {"B_IS_K_BY_N": b_is_k_by_n}
     return found
@@ -117,21 +135,44 @@ def choose(
     options = [
         (tile, splits)
         for tile in candidates(features, cooperative, b_is_k_by_n)
-        for splits in _SPLITS
+        for splits in SPLITS
         if splits == 1
         or (splits * tile.k <= problem.k and splits * tile.count(problem) <= 4 * features.cores)
     ]
     return min(
-        options, key=lambda option: _microseconds(problem, *option, features.cores, cooperative)
+        options,
+        key=lambda option: _microseconds(problem, *option, features, cooperative, b_is_k_by_n),
     )
 
 
 def _microseconds(
-    problem: Problem, tile: Tile, splits: int, cores: int, cooperative: bool
+    problem: Problem,
+    tile: Tile,
+    splits: int,
+    features: Features,
+    cooperative: bool,
+    b_is_k_by_n: bool,
 ) -> float:
+    costs, element_bytes = (_COOPERATIVE_COSTS, 2) if cooperative else (_PORTABLE_COSTS, 4)
     steps = ceil_div(ceil_div(problem.k, splits), tile.k)
-    groups_per_core = ceil_div(tile.count(problem) * splits, cores)
-    loads = (tile.m + tile.n) * tile.k * (2 if cooperative else 4) / 50e3
-    products = tile.m * tile.n * tile.k / (1.5e6 if cooperative else 1.5e5)
-    step = max(0.4, groups_per_core * max(loads, products))
-    return steps * step + (3.5 if splits > 1 else 0)
+    groups = ceil_div(tile.count(problem) * splits, features.cores)  # on the busiest core
+    rounds = ceil_div(groups, _resident_groups(tile, features, cooperative))
+    # A row that is shorter than a cache line wastes part of it.
+    row_bytes = tile.k * element_bytes
+    charged = (row_bytes + max(row_bytes, _LINE_BYTES)) / 2
+    loaded = tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged)
+    work = loaded / 1e3 * costs.loaded_kilobyte + prod(tile[:3]) / 1e6 * costs.million_products
+    time = rounds * (costs.start + steps * costs.step)
+    time += groups * (steps * work + tile.m * tile.n / 1e3 * costs.thousand_results)
+    if splits > 1:
+        partial_sums = splits * problem.batches * problem.m * problem.n
+        time += _DISPATCH_MICROSECONDS + partial_sums / 1e6 * costs.million_partial_sums
+    return time
+
+
+def _resident_groups(tile: Tile, features: Features, cooperative: bool) -> int:
+    """How many a core holds. Together they get no more shared memory than one may ask for."""
+    invocations = tile.workers * (features.subgroup_size if cooperative else 1)
+    registers = 64 * invocations + 3 * tile.m * tile.n * tile.workers_k // 2
+    shared_bytes = (tile.m + tile.n) * (2 * (tile.k + 8) if cooperative else 4 * tile.k)
+    return max(1, min(features.max_shared_bytes // shared_bytes, _CORE_REGISTERS // registers))

@@ -61,6 +61,8 @@ def attention(
         _with_heads(builder, each, batch, count)
         for each, count in zip(operands, (heads, key_heads, key_heads))
     )
+    if mask is not None and mask.storage.is_all_true:
+        mask = None
     if mask is not None:
         scores = (heads, query.shape[-2], key.shape[-2])
         mask = builder.reshape(mask.expand((*batch, *scores)), (math.prod(batch), *scores))

@@ -71,6 +71,8 @@ class Weights:
         # Operators count on booleans being 0 or 1, and turn them into indices.
         if storage.dtype is DType.BOOL and data.max(initial=0) > 1:
             raise FormatError(f"The file is damaged: {value.name!r} is not all 0 and 1.")
+        if storage.dtype is DType.BOOL and storage.place is Place.WEIGHT:
+            storage.is_all_true = bool(data.all())
 
     def require(self, storages: Iterable[Storage]) -> None:
         """Puts these weights and this state on the device, unless they are there already."""

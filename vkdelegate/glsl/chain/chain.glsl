@@ -26,11 +26,10 @@ void emit_long(uint row, uint column, Long value) { keep_vocabulary(); }
 // Four columns from a multiple of four, which must be inside. Any beyond `columns` are `padding`.
 vec4 fetch4(uint row, uint column, uint columns, float padding) {
     if (SOURCE_LANES == 4) return fetch_lanes(row, column);
-    vec4 values = vec4(padding);
-    for (uint lane = 0; lane < min(4, columns - column); lane++) {
-        values = mix(values, fetch_lanes(row, column + lane).xxxx, equal(uvec4(lane), uvec4(0, 1, 2, 3)));
-    }
-    return values;
+    // Lanes beyond the edge repeat the last column rather than branching, so that the loads overlap.
+    vec4 values;
+    [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = fetch_lanes(row, min(column + lane, columns - 1)).x;
+    return mix(vec4(padding), values, lessThan(column + uvec4(0, 1, 2, 3), uvec4(columns)));
 }
 
 void emit4(uint row, uint column, uint columns, vec4 values) {

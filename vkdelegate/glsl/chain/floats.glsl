@@ -54,12 +54,12 @@ Long float_to_long(float x) {
 
 // Done by hand, because a device may round toward zero when it packs halves.
 float float_round_to_float16(float x) {
-    if (is_nan(x)) return x;
-    uint bits = floatBitsToUint(abs(x));
-    float rounded = uintBitsToFloat((bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u);
-    if (abs(x) < 6.103515625e-5) rounded = roundEven(abs(x) * 16777216.0) * 5.9604644775390625e-8;
-    if (abs(x) >= 65520.0) rounded = INFINITY;
-    return uintBitsToFloat(floatBitsToUint(rounded) | floatBitsToUint(x) & 0x80000000u);
+    uint bits = floatBitsToUint(x) & 0x7FFFFFFFu;
+    uint normal = (bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u;
+    uint subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * 5.9604644775390625e-8);
+    uint finite = bits < 0x38800000u ? subnormal : normal;
+    uint beyond = bits > 0x7F800000u ? 0x7FC00000u : 0x7F800000u;
+    return float_copysign(uintBitsToFloat(bits < 0x477FF000u ? finite : beyond), x);
 }
 
 float float_round_to_bfloat16(float x) { return uintBitsToFloat(bfloat16_bits(x) << 16); }

@@ -24,6 +24,9 @@ uint invocation_index() {
 #endif
 }
 
+// Whether this invocation has work on its `turn`th go at `count` items. Mostly that is a constant.
+bool has_turn(uint turn, uint count) { return (turn + 1) * GROUP_SIZE <= count || turn * GROUP_SIZE + invocation_index() < count; }
+
 uint ceil_div(uint value, uint divisor) { return (value + divisor - 1) / divisor; }
 
 #include "lib/types.glsl"

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from vkdelegate.glsl.module import PUSH_CONSTANT_BYTES
 from vkdelegate.runtime.vk import disk_cache
@@ -40,17 +42,9 @@ class Pipelines:
         keys = list(keys)
         with self._lock:
             distinct = dict.fromkeys(keys)
-            missing = [key for key in distinct if key not in self._ready]
-            for key in missing:
-                self._ensure_layout(key.program.slots)
-            if len(missing) > 1:
-                # No thread can start once Python is exiting, or where the system has none left.
-                workers = min(len(missing), os.cpu_count() or 1)
-                with suppress(RuntimeError), ThreadPoolExecutor(workers) as pool:
-                    list(pool.map(self._compile, missing))
+            if missing := [key for key in distinct if key not in self._ready]:
+                self._compile(missing)
             for key in distinct:
-                if key not in self._ready:
-                    self._compile(key)
                 self._ready.move_to_end(key)
             found = [self._ready[key] for key in keys]
             while len(self._ready) > _MOST_PIPELINES:
@@ -72,19 +66,35 @@ class Pipelines:
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=pushed)
         self._layouts[slots] = owned.create("PipelineLayout", info), set_layout, owned
 
-    def _compile(self, key: PipelineKey) -> None:
-        code = key.program.spirv()
-        # One file a pipeline: processes never overwrite each other's work, and load only their own.
-        identity = code + repr(key[1:]).encode()
-        path = disk_cache.path_for(self._context.physical.cache_id, identity)
-        stored = disk_cache.read(path)
-        cache_info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(stored))
-        cache_info.pInitialData = stored_bytes = ffi.from_buffer(stored)
+    def _compile(self, keys: list[PipelineKey]) -> None:
+        """Pipelines that are compiled together are stored together, and each has a file that names
+        its batch. A cache for each would be large: NVIDIA's driver adds 1.5 MB to every one."""
+        codes = {key: key.program.spirv() for key in keys}
+        paths = {key: self._path(code + repr(key[1:]).encode()) for key, code in codes.items()}
+        batches = {key: disk_cache.read(path) for key, path in paths.items()}
+        stored = {name: disk_cache.read(self._path(name)) for name in set(batches.values()) if name}
+        new = [key for key in keys if not stored.get(batches[key])]
+        new_batch = hashlib.sha256(" ".join(paths[key].name for key in new).encode()).digest()
+        batches |= dict.fromkeys(new, new_batch)
+        for key in keys:
+            self._ensure_layout(key.program.slots)
         with Owned(self._context) as scratch:
-            cache = scratch.create("PipelineCache", cache_info)
-            self._ready[key] = self._create(key, code, cache, scratch)
-            if not len(stored_bytes):
-                disk_cache.write(path, self._contents(cache))
+            caches = {
+                name: _open_cache(scratch, stored.get(name, b"")) for name in set(batches.values())
+            }
+
+            def create(key: PipelineKey) -> None:
+                if key not in self._ready:
+                    self._ready[key] = self._create(key, codes[key], caches[batches[key]], scratch)
+
+            _side_by_side(create, keys)
+            if new:
+                disk_cache.write(self._path(new_batch), self._contents(caches[new_batch]))
+        for key in new:
+            disk_cache.write(paths[key], new_batch)
+
+    def _path(self, identity: bytes) -> Path:
+        return disk_cache.path_for(self._context.physical.cache_id, identity)
 
     def _create(self, key: PipelineKey, code: bytes, cache: Handle, scratch: Owned) -> Pipeline:
         layout, set_layout, layout_owner = self._layouts[key.program.slots]
@@ -120,3 +130,19 @@ class Pipelines:
         data = ffi.new("char[]", size[0])
         call("vkGetPipelineCacheData", self._context.handle, cache, size, data)
         return bytes(ffi.buffer(data, size[0]))
+
+
+def _open_cache(owner: Owned, contents: bytes) -> Handle:
+    info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(contents))
+    info.pInitialData = ffi.from_buffer(contents)
+    return owner.create("PipelineCache", info)
+
+
+def _side_by_side(create: Callable[[PipelineKey], None], keys: list[PipelineKey]) -> None:
+    if len(keys) > 1:
+        # No thread can start once Python is exiting, or where the system has none left.
+        workers = min(len(keys), os.cpu_count() or 1)
+        with suppress(RuntimeError), ThreadPoolExecutor(workers) as pool:
+            list(pool.map(create, keys))
+    for key in keys:
+        create(key)
