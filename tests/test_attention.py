@@ -25,6 +25,13 @@ def test_plain(half, kernel_for):
     assert any(kernel.startswith(kernel_for("attention", half)) for kernel in kernels)
 
 
+def test_scores_that_keep_rising_for_only_some_queries(half):
+    """The subgroups of a workgroup then take different paths."""
+    query, key, value = (each.half().float() for each in operands(keys=300))
+    query[:, :, :8] *= 64
+    check(attention, query, key, value, half=half)
+
+
 def test_causal_with_grouped_heads(half):
     check(
         partial(attention, is_causal=True, enable_gqa=True, scale=0.4),

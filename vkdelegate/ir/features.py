@@ -25,6 +25,7 @@ class Features:
     max_binding_bytes: int = 1 << 27
     max_allocation_bytes: int = 1 << 30
     subgroup_size: int = 0  # 0 unless shaders can shuffle within full subgroups of a fixed size
+    lockstep_subgroups: bool = False  # a quirk of lavapipe: see glsl/lib/cooperative.glsl
     fragment: Fragment | None = None  # for float16 operands and float32 sums
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words

@@ -62,6 +62,7 @@ class DispatchNode:
         implied["SOURCE_LANES"] = step.source.lanes if step.source else 1
         implied["SINK_LANES"] = step.sink.lanes if step.sink else 1
         implied["SUBGROUP_SIZE"] = features.subgroup_size
+        implied["LOCKSTEP_SUBGROUPS"] = features.lockstep_subgroups
         implied |= zip(
             ("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), features.fragment or (), strict=False
         )

@@ -17,3 +17,8 @@ layout(constant_id = 97) const uint FRAGMENT_K = 16;
 
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+
+// lavapipe counts a subgroup's barrier as one of the workgroup's, so subgroups that pass different
+// numbers of them fall out of step. Each of its subgroups is one vector, and needs no waiting.
+layout(constant_id = 89) const bool LOCKSTEP_SUBGROUPS = false;
+#define subgroupBarrier() (LOCKSTEP_SUBGROUPS ? subgroupMemoryBarrierShared() : subgroupBarrier())

@@ -114,6 +114,7 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
             max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
             max_allocation_bytes=largest,
             subgroup_size=subgroup_size,
+            lockstep_subgroups=text(properties.deviceName).startswith("llvmpipe"),
             fragment=_fragment(instance, handle, int8=False) if cooperative else None,
             int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
             packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
