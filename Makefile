@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test fuzz soak conformance models lint format shaders check-install
+.PHONY: demo test fuzz soak conformance models lint format shaders runner check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -38,6 +38,9 @@ format: ## mend what `make lint` can mend by itself
 
 shaders: ## compile the shaders whose sources changed
 	@$(TOOLS) --glslc python vkdelegate/glsl/build.py
+
+runner: ## build dist/vkdelegate, one executable for a device without Python
+	@$(PYTHON) scripts/build_runner.py
 
 check-install: ## install from a wheel and from a git URL, then export and run with each
 	@$(GPU) python scripts/check_install.py
