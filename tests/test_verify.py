@@ -53,8 +53,8 @@ def test_the_command_names_an_overflow(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3))).requires_grad_(False)
     model[1].weight *= 2000
-    torch.export.save(torch.export.export(model, (torch.randn(3, 32),)), "m.pt2")
-    np.save("large.npy", np.random.default_rng(0).standard_normal((3, 32)) * 300)
+    torch.export.save(torch.export.export(model, (torch.randn(16, 32),)), "m.pt2")
+    np.save("large.npy", np.random.default_rng(0).standard_normal((16, 32)) * 300)
     line = ["verify", "m.pt2", "large.npy", "--precision", "fp16", "--json"]
     assert main(line) == 1
     report = json.loads(capsys.readouterr().out)

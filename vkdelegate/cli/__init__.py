@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from vkdelegate.cli import bench, devices, inspect, profile, run, verify
-from vkdelegate.cli.terminal import plain, styled
+from vkdelegate.cli.terminal import styled
 from vkdelegate.errors import Error
 
 _COMMANDS = {
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _COMMANDS[words[0]].execute(options)
         sys.stdout.flush()
     except (Error, MemoryError) as error:
-        cause = "\n".join(map(plain, str(error).splitlines())) or "The host is out of memory."
+        cause = str(error) or "The host is out of memory."
         print(f"{styled('error:', '1;31', sys.stderr)} {cause}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -15,7 +15,8 @@ from time import perf_counter
 import numpy as np
 
 from vkdelegate.cli import inputs
-from vkdelegate.cli.terminal import byte_size, plain, print_table
+from vkdelegate.cli.terminal import byte_size, print_table
+from vkdelegate.errors import plain
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vkdelegate.cli.terminal import plain, print_table
-from vkdelegate.errors import Error, FormatError
+from vkdelegate.cli.terminal import print_table
+from vkdelegate.errors import Error, FormatError, plain
 from vkdelegate.format.bundle import Item, TestCase
 from vkdelegate.runtime.comparison import default_tolerance, difference
 from vkdelegate.runtime.conversion import to_numpy

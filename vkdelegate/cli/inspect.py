@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from vkdelegate.cli.terminal import byte_size, plain, print_table
-from vkdelegate.errors import Error
+from vkdelegate.cli.terminal import byte_size, print_table
+from vkdelegate.errors import Error, plain
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.runtime.interpreter import foreign_calls
@@ -89,7 +89,7 @@ def _memory(method: pte.Method, graphs: Mapping[int, Graph]) -> dict[str, Any]:
 
 
 def _print(report: dict[str, Any]) -> None:
-    print(plain(f"\nMethod {report['name']}; delegates: {report['delegates']}"))
+    print("\n" + plain(f"Method {report['name']}; delegates: {report['delegates']}"))
     ends = [(kind[:-1], each) for kind in ("inputs", "outputs") for each in report[kind]]
     memory = report["memory_bytes"] or {}
     tables: dict[tuple[str, ...], list[Any]] = {
@@ -108,4 +108,4 @@ def _print(report: dict[str, Any]) -> None:
     if report["external_weights"]:
         print(f"\n{report['external_weights']} weights are in a .ptd file.")
     if report["problem"]:
-        print(plain(f"\nIt cannot be planned at its largest shapes. {report['problem']}"))
+        print(f"\nIt cannot be planned at its largest shapes. {report['problem']}")

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vkdelegate.cli import array_files, bench, inputs
-from vkdelegate.cli.terminal import plain, print_table
-from vkdelegate.errors import Error
+from vkdelegate.cli.terminal import print_table
+from vkdelegate.errors import Error, plain
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.nodes import DispatchNode

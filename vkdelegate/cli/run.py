@@ -20,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from vkdelegate.cli import array_files, bundled, inputs
-from vkdelegate.cli.terminal import plain, print_table
+from vkdelegate.cli.terminal import print_table
+from vkdelegate.errors import plain
 from vkdelegate.runtime.conversion import Array
 from vkdelegate.runtime.loaded_file import LoadedFile
 from vkdelegate.runtime.model import open_model
@@ -53,12 +54,8 @@ def _run_once(file: ModelFile, options: argparse.Namespace) -> None:
     with open_model(file, options.device, options.method) as model:
         method = model._method
         signature = method.signature
-        words = inputs.input_words(options)
-        seed = None if words or not signature.inputs else options.seed
-        if seed is None:
-            values = inputs.read_inputs(signature, words)
-        else:
-            values = inputs.random_inputs(signature, seed)
+        seed = None if inputs.input_words(options) or not signature.inputs else options.seed
+        values = inputs.choose_inputs(options, signature)
         if options.output:
             array_files.check_output_path(options.output, len(signature.outputs))
         start = time.perf_counter()

@@ -7,10 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-
-def plain(text: str) -> str:
-    """Spells out control characters, so that a name from a file cannot drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from vkdelegate.errors import plain
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:

@@ -17,8 +17,7 @@ from functools import partial
 
 import vkdelegate
 from vkdelegate.cli import inputs
-from vkdelegate.cli.terminal import plain
-from vkdelegate.errors import Error
+from vkdelegate.errors import Error, plain
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

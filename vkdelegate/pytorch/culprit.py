@@ -36,7 +36,13 @@ def find_culprit(
 ) -> Culprit | None:
     def error_after(count: int) -> float:
         expected = next(islice(reference.steps(), count - 1, None))
-        prefix = replace(graph, nodes=graph.nodes[:count], outputs=list(expected), updates=[])
+        values = [
+            replace(value, shape=tuple(getattr(expected[i], "shape", ())))
+            if i in expected
+            else value
+            for i, value in enumerate(graph.values)
+        ]
+        prefix = Graph(values, graph.nodes[:count], graph.inputs, [*expected], [], graph.symbols)
         with closing(Delegate(prefix, weights)) as delegate:
             results = delegate.run(inputs)
         errors = [
