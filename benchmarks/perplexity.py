@@ -74,8 +74,10 @@ def compare_greedy_tokens(name: str) -> None:
     model, tokenizer = Logits(name).model, AutoTokenizer.from_pretrained(name)
     messages = [{"role": "user", "content": QUESTION}]
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
+    tokens = torch.tensor([prompt])
+    mask = torch.ones_like(tokens)  # or the end of each message is taken for padding
     answer = model.generate(
-        torch.tensor([prompt]), max_new_tokens=GREEDY_TOKENS, do_sample=False, eos_token_id=[]
+        tokens, attention_mask=mask, max_new_tokens=GREEDY_TOKENS, do_sample=False, eos_token_id=[]
     )
     expected = answer[0, len(prompt) :].tolist()
     with vkdelegate.load(vkdelegate.export_causal_lm(model)) as loaded:

@@ -12,7 +12,9 @@ SIZES = {"vocab_size": 1100, "hidden_size": 64, "intermediate_size": 96, "num_hi
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**SIZES, **HEADS, tie_word_embeddings=True),
-    "mistral": lambda: transformers.MistralConfig(**SIZES, **HEADS, sliding_window=6),
+    "mistral": lambda: transformers.MistralConfig(
+        **SIZES | {"num_hidden_layers": 1}, **HEADS, sliding_window=6
+    ),
     "gpt2": lambda: transformers.GPT2Config(
         vocab_size=1100, n_embd=64, n_layer=1, n_head=4, initializer_range=0.2
     ),
@@ -116,11 +118,15 @@ def test_sampling_and_stopping(llama):
         assert run(stop=greedy[3]) == greedy[: greedy.index(greedy[3])]
         assert run(temperature=1.0, top_p=1e-6) == greedy
         assert run(temperature=2.0, seed=1) == run(temperature=2.0, seed=1) != greedy
-        for options in ({"temperature": -1}, {"top_p": 0}):
+        for options in ({"temperature": -1}, {"top_p": 0}, {"seed": -1}):
             with pytest.raises(vkdelegate.InputError, match=next(iter(options))):
                 run(**options)
         with pytest.raises(vkdelegate.InputError, match="prompt"):
             vkdelegate.generate(loaded, [], 1)
+        overtaken = vkdelegate.generate(loaded, PROMPT, 6)
+        next(overtaken), run()
+        with pytest.raises(vkdelegate.InputError, match="taken over"):
+            next(overtaken)
 
 
 @pytest.mark.parametrize(

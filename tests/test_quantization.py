@@ -51,6 +51,11 @@ def test_products_decode_weights_as_they_read_them(rows, dtype, group, has_zeros
     assert ("projection" if rows <= 4 else ".packed") in kernels
 
 
+def test_sums_of_bare_codes_are_not_stored_as_halves(baseline):
+    codes, scales = torch.full((8, 2048), 127, dtype=torch.int8), torch.rand(8) / 1000
+    check(lambda x: x @ codes.T.float() * scales, torch.ones(5, 2048), half=True)
+
+
 @pytest.mark.parametrize("mapping", ["SYMMETRIC", "SYMMETRIC_NO_CLIPPING_ERR", "ASYMMETRIC"])
 def test_activations_get_torchaos_codes_exactly(mapping):
     def quantize(x):

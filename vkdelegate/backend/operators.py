@@ -1,4 +1,4 @@
-"""The operators in `torch.ops.vkdelegate`. These bodies define them, and run on the CPU."""
+"""`torch.ops.vkdelegate.attend`. Its body defines it, and runs on the CPU."""
 
 from __future__ import annotations
 

@@ -113,6 +113,8 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor) -> Tensor | Non
     else:
         half = multiplies_in_half(builder, a, b)
         result = packed.multiply(builder, builder.reshape(a, shape), matrix, half)
+    if source and source.scales is None:
+        builder.created.remove(result.storage)  # sums of bare codes are too large for float16
     if factors is not None:
         result = builder.compute(result * factors, DType.FLOAT32)
     return builder.reshape(result, (*a.shape[:-1], b.shape[1]))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
 from numbers import Integral, Real
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,6 +15,9 @@ from vkdelegate.errors import InputError
 from vkdelegate.runtime.model import Model
 
 _PREFILL_TOKENS = 256  # a longer prompt is read in parts, which bounds memory and repeats plans
+
+# For each loaded program, the answer whose tokens are in its cache.
+_owners: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
 
 def generate(
@@ -49,6 +52,8 @@ def generate(
         raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
     if not isinstance(top_p, Real) or not 0 < top_p <= 1:
         raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
     logits, random = model.method("logits"), np.random.default_rng(seed)
 
     def choose(likeliest: int) -> int:
@@ -66,12 +71,18 @@ def _stream(
     stops: set[int],
     choose: Callable[[int], int],
 ) -> Iterator[int]:
+    owner = _owners[forward._loaded] = object()
     length = prompt.shape[1]
     last = (length - 1) // _PREFILL_TOKENS * _PREFILL_TOKENS
     for first in range(0, last, _PREFILL_TOKENS):
         forward(prompt[:, first : first + _PREFILL_TOKENS], np.array([first], np.int64))
     tokens, start = prompt[:, last:], last
-    for _, following in zip(range(max_tokens), count(length)):
+    for following in range(length, length + max_tokens):
+        if _owners[forward._loaded] is not owner:
+            raise InputError(
+                "A later call of generate has taken over this model's cache. "
+                "Load the model once for each answer that is in progress."
+            )
         token = choose(int(forward(tokens, np.array([start], np.int64))[0]))
         if token in stops:
             return
@@ -81,9 +92,14 @@ def _stream(
 
 def sample(logits: NDArray[Any], temperature: float, top_p: float, uniform: float) -> int:
     """The token at the fraction `uniform` of the probability that `top_p` leaves."""
-    order = np.argsort(-logits, kind="stable") if top_p < 1 else np.arange(len(logits))
-    totals = np.cumsum(np.exp((logits[order].astype(np.float64) - logits.max()) / temperature))
-    if not np.isfinite(totals[-1]):
+    if not np.isfinite(highest := logits.max()):
         raise InputError("The model's logits are not finite. Export it with precision='fp32'.")
-    kept = totals[np.searchsorted(totals, top_p * totals[-1])]
-    return int(order[np.searchsorted(totals, uniform * kept, side="right")])
+    weights = np.exp((logits.astype(np.float64) - highest) / temperature)
+    total = weights.sum()
+    # The tokens below this weight add up to less than what is cut, so they need no sorting.
+    tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
+    if top_p < 1:
+        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
+    totals = np.cumsum(weights[tokens])
+    kept = totals[np.searchsorted(totals[:-1], top_p * total)]
+    return int(tokens[np.searchsorted(totals, uniform * kept, side="right")])
