@@ -10,6 +10,7 @@ import argparse
 from typing import Any
 
 import torch
+from executorch.exir import EdgeCompileConfig, to_edge
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import vkdelegate
@@ -56,12 +57,17 @@ def perplexity(logits: torch.Tensor, tokens: torch.Tensor) -> float:
 def compare_perplexities(name: str, variants: list[str]) -> None:
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     print(f"{tokens.shape[1]} tokens\n| Weights | File, MB | Perplexity | In PyTorch | Error |")
+    # Tracing is the slow part of exporting, so the variants share it.
+    whole = [torch.ops.aten.linear.default, torch.ops.aten.scaled_dot_product_attention.default]
+    config = EdgeCompileConfig(preserve_ops=whole, _check_ir_validity=False)
+    edge = to_edge(torch.export.export(Logits(name), (tokens,)), compile_config=config)
     for variant in variants:
         precision, scheme, tolerance = VARIANTS[variant]
-        model = Logits(name)
-        program = vkdelegate.export(model, tokens, precision=precision, quantize=scheme)
+        partitioner = vkdelegate.VulkanPartitioner(precision=precision, quantize=scheme)
+        program = bytes(edge.to_backend(partitioner).to_executorch().buffer)
         with vkdelegate.load(program) as loaded:
             found = loaded(tokens)
+        model = Logits(name)
         if scheme:
             round_weights(model, scheme)
         expected = model(tokens)
