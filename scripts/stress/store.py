@@ -123,6 +123,58 @@ def external_weights(path: Path) -> None:
     store(path, model, [(torch.randn(3, 4),)], external_weights=True)
 
 
+@stored
+def quantized(path: Path) -> None:
+    from torchao import quantization as ao
+
+    def project(self: Any, tokens: Tensor) -> Any:
+        x = self.table(tokens)
+        packed = vkdelegate.mxfp4_matmul(vkdelegate.quantize_mxfp4(x), (self.codes, self.scales))
+        return self.int4(x), self.int8(x), packed
+
+    codes, scales = vkdelegate.quantize_mxfp4(torch.randn(8, 32))
+    layers = {"table": nn.Embedding(10, 32), "int4": nn.Linear(32, 8), "int8": nn.Linear(32, 8)}
+    int4 = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC)
+    ao.quantize_(layers["table"], int4, lambda *_: True)
+    ao.quantize_(layers["int4"], int4)
+    ao.quantize_(layers["int8"], ao.Int8DynamicActivationInt8WeightConfig())
+    store(path, Wrap(project, codes=codes, scales=scales, **layers), [(torch.randint(10, (3,)),)])
+
+
+@stored
+def causal(path: Path) -> None:
+    import transformers
+
+    sizes = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).eval()
+    vkdelegate.export_causal_lm(model, path, context=16)
+    tokens, calls = torch.randint(24, (1, 4)), []
+    for start, end in ((0, 3), (3, 4)):
+        logits = model(tokens[:, :end]).logits[0, -1]
+        inputs = (tokens[:, start:end], torch.tensor([start]))
+        calls += [call_of("forward", inputs, logits.argmax()[None]), call_of("logits", (), logits)]
+    write_calls(path, calls, _TOLERANCES["fp32"])
+
+
+@stored
+def executorch_vulkan(path: Path) -> None:
+    """Written by ExecuTorch's own backend: several delegates, with CPU operators between them."""
+    from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    def classify(self: Any, x: Tensor) -> Any:
+        features = F.max_pool2d(self.convolve(x).relu(), 2).flatten(1).cumsum(1)
+        return self.linear(self.norm(features)).softmax(1) * 2
+
+    layers = {"convolve": nn.Conv2d(2, 4, 3), "norm": nn.LayerNorm(16), "linear": nn.Linear(16, 4)}
+    model, inputs = Wrap(classify, **layers).requires_grad_(False), (torch.randn(1, 2, 6, 6),)
+    program = torch.export.export(model, inputs)
+    edge = to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()])
+    path.write_bytes(edge.to_executorch().buffer)
+    write_calls(path, [call_of("forward", inputs, model(*inputs))], _TOLERANCES["fp32"])
+
+
 def main() -> None:
     for name, make in _MAKERS.items():
         path = FOLDER / f"v{VERSION}" / f"{name}.pte"
