@@ -170,8 +170,10 @@ class _Writer:
                 self._call("advance", first, self._literal(lane), stride) for lane in (1, 2, 3)
             ]
         for distance in distances:
+            reach = self._parameter(("reach", view.extra_reach), view.extra_reach)
             addresses = [
-                self._call("displace", *pair) for pair in zip(addresses, distance, strict=True)
+                self._call("displace", *pair, reach)
+                for pair in zip(addresses, distance, strict=True)
             ]
         return addresses
 

@@ -16,7 +16,8 @@ uint pushed(uint index) { return p.chain[index]; }
 uint index_within(uint index, uint size) { return index % size; }
 uint index_across(uint index, uint size) { return index / size; }
 uint advance(uint address, uint steps, uint stride) { return address + steps * stride; }
-uint displace(uint address, Long distance) { return address + distance.x; }
+// Operators keep the distance in range, unless a crafted file has misled them.
+uint displace(uint address, Long distance, uint reach) { return address + min(distance.x, reach); }
 
 float from_bits(uint bits) { return uintBitsToFloat(bits); }
 Long from_words(uint low, uint high) { return Long(low, high); }
