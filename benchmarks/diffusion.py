@@ -1,6 +1,6 @@
 """Times the networks of Stable Diffusion in fp16, with seeded weights, beside PyTorch CUDA.
 
-python -m benchmarks.diffusion prepare FOLDER   # exports; needs no GPU, and 30 GB of memory
+python -m benchmarks.diffusion prepare FOLDER   # exports; needs no GPU, and about 24 GB of memory
 python -m benchmarks.diffusion measure FOLDER
 """
 
@@ -136,10 +136,10 @@ def _recording_cost(row: dict[str, Any]) -> Iterator[None]:
     row["load_host_mib"] = max(*samples, _unmapped_mib()) - samples[0]
 
 
-def measure(name: str, folder: Path) -> dict[str, Any]:
+def measure(name: str, folder: Path) -> None:
     """The cost of loading includes the first call, which uploads weights and compiles."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = False
     workload, path = _workload(name, device), folder / f"{name}.pte"
     module, inputs = workload.build()
     expected = module(*(each.to(device) for each in inputs)).cpu().numpy()
@@ -153,7 +153,9 @@ def measure(name: str, folder: Path) -> dict[str, Any]:
         if not row["error"] < TOLERANCE:
             raise SystemExit(f"{name} is wrong: its relative error is {row['error']:.2g}")
         row |= {"device": model.device, "ms": median_milliseconds(lambda: model(*resident))}
-    return row | peers.time_cuda(workload, expected)
+    print(json.dumps(row), flush=True)
+    if on_cuda := peers.time_cuda(workload, expected):
+        print(json.dumps({"name": name} | on_cuda), flush=True)
 
 
 def main() -> None:
@@ -166,7 +168,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.phase == "measure":
         for name in options.only:
-            print(json.dumps(measure(name, options.folder)), flush=True)
+            measure(name, options.folder)
         return
     options.folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(len(options.only), get_context("spawn")) as pool:

@@ -14,7 +14,13 @@ from pte_files import lower
 from torch import nn
 
 import vkdelegate
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.ops.table import apply
 from vkdelegate.runtime import progress
+from vkdelegate.runtime.compute_graph import ComputeGraph
 from vkdelegate.runtime.vk import staging
 from vkdelegate.runtime.vk.device import open_device
 
@@ -48,6 +54,23 @@ def test_weights_lie_past_4_gib(external, tmp_path, monkeypatch):
     assert max(file.stat().st_size for file in tmp_path.iterdir()) > len(Hole())
     with vkdelegate.load(tmp_path / "model.pte", verify_weights=True) as loaded:
         assert_matches(loaded(x), model(x).detach())
+
+
+def test_one_weight_of_6_gib_is_reached_through_windows():
+    """Only planned. Its elements outnumber what a shader can count."""
+
+    def tensor(dtype, place, rows, columns):
+        return Tensor(Storage(dtype, rows * columns, place), dtype, (rows, columns))
+
+    builder = Builder(Features(max_binding_bytes=1 << 31))
+    table = tensor(DType.INT8, Place.WEIGHT, 3 << 20, 2048)
+    ids = tensor(DType.INT64, Place.CALLER, 1, 5)
+    (rows,) = apply(builder, "aten.embedding", (table, ids, -1, False, False))
+    builder.write(tensor(DType.INT8, Place.CALLER, 5, 2048), rows.select(0, 0))
+    nodes = ComputeGraph(builder.features, builder.steps).nodes
+    spans = sorted(each[1:3] for n in nodes for each in n.bindings if each[0] is table.storage)
+    starts, ends = zip(*spans)
+    assert (*starts, 6 << 30) == (0, *ends)
 
 
 @pytest.fixture(scope="module")

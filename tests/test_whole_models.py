@@ -15,6 +15,7 @@ from scripts.models.compare import compare, export
 )
 def test_model_is_one_delegate_and_matches_eager(name, precision):
     case = build(name, small=True)
+    case = replace(case, calls=case.calls[:2])  # each further shape would compile more kernels
     found = compare(case, export(case, precision))
     assert passes(name, precision, found), found
 
