@@ -21,6 +21,7 @@ from vkdelegate.runtime.vk.instance import validation_messages
 
 def pytest_addoption(parser):
     parser.addoption("--nan-memory", action="store_true", help="start all memory filled with NaN")
+    parser.addoption("--downloads", action="store_true", help="run the docs' code that downloads")
     parser.addoption("--every-call", action="store_true", help="inject faults at all Vulkan calls")
 
 

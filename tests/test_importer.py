@@ -1,14 +1,10 @@
 """Files that ExecuTorch's own Vulkan partitioner exported."""
 
 import contextlib
-import functools
-import logging
 import random
 
 import pytest
 import torch
-from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
-from executorch.backends.vulkan.patterns import fusable_patterns
 from executorch.backends.vulkan.patterns.rope import RotaryEmbeddingPattern
 from executorch.backends.vulkan.patterns.rope_hf import HfRotaryEmbeddingPattern
 from executorch.exir import EdgeCompileConfig
@@ -18,6 +14,7 @@ from executorch.runtime import Runtime
 from exporting import Wrap
 from harness import assert_matches
 from pte_files import instructions, program, ramp
+from their_backend import VulkanPartitioner
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import _pytree as pytree
@@ -31,10 +28,6 @@ from vkdelegate.importer.kernel_calls import functional_name
 from vkdelegate.ops import OPERATORS
 from vkdelegate.runtime.footprint import footprint
 from vkdelegate.runtime.model_file import ModelFile
-
-logging.getLogger().setLevel(logging.WARNING)  # importing the backend has raised it
-for pattern in fusable_patterns.values():  # or it exports each again for every delegate
-    pattern.get_graphs_fn = pattern.get_graphs_fn and functools.cache(pattern.get_graphs_fn)
 
 
 def theirs(model, *inputs, dynamic_shapes=None, block=None, **options):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -92,7 +93,7 @@ def test_profile(command):
     assert first["tflop_per_s"] == pytest.approx(flops["0"] / first["microseconds"] / 1e6)
     slices = [e for e in json.loads(Path("trace.json").read_text())["traceEvents"] if "dur" in e]
     assert len(slices) == len(report["dispatches"])
-    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(slices, slices[1:]))
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(slices))
     assert "more; see --top" in command("profile m.pte --top 1")
 
 

@@ -45,7 +45,14 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
                     f"{path} is not a NumPy file. Give inputs as .npy, .npz, .safetensors or .bin."
                 )
             contents = np.load(file, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else dict(contents)
+            if isinstance(contents, np.ndarray):
+                return contents
+            arrays = {name: a for name, a in contents.items() if isinstance(a, np.ndarray)}
+    if not arrays:
+        raise InputError(
+            f"{path} is an archive with no NumPy arrays. If torch.save wrote it, use numpy.save."
+        )
+    return arrays
 
 
 def read_raw(path: Path, spec: TensorInput) -> Array:
