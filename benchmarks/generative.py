@@ -21,17 +21,10 @@ import numpy as np
 import torch
 
 import vkdelegate
-from benchmarks.timing import median_milliseconds, relative_error
+from benchmarks.timing import median_milliseconds, require_close
 
 PROMPT, ANSWER = 32, 128  # tokens
 CHECKED_COLUMNS = 256
-
-
-def require_close(name: str, found: Any, expected: Any, tolerance: float) -> float:
-    error = relative_error(found, expected)
-    if not error < tolerance:
-        raise SystemExit(f"{name} is wrong: its relative error is {error:.2g}")
-    return error
 
 
 def round_weights(model: torch.nn.Module, scheme: str) -> None:

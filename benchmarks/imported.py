@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 
 import vkdelegate
-from benchmarks.timing import median_milliseconds, relative_error
+from benchmarks.timing import TOLERANCES, median_milliseconds, relative_error
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
 EXPORTERS = ("executorch", "vkdelegate")
 _ROW = "{:<18} {:<11} {:>10} {:>8} {:>9}"
 

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 
 import vkdelegate
-from benchmarks import peers, report
-from benchmarks.timing import median_milliseconds, relative_error
+from benchmarks import peers, report, startup
+from benchmarks.timing import TOLERANCES, median_milliseconds, require_close
 from benchmarks.workloads import WORKLOADS, Workload
 
-TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}
+REPEATED, REPEATS = ("ResNet-50", "MiniLM-L6"), 1000
+LOADED = "ResNet-50 fp16"
 
 
 def folder_of(workload: Workload, root: Path) -> Path:
@@ -33,7 +34,8 @@ def prepare(index: int, root: Path, with_peers: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(2)
     module, inputs = workload.build()
-    vkdelegate.export(module, inputs, folder / "model.pte", precision=workload.precision)
+    options = {"precision": workload.precision, "dynamic_shapes": workload.dynamic_shapes}
+    vkdelegate.export(module, inputs, folder / "model.pte", **options)
     if with_peers:
         peers.convert_for_ncnn(workload, (module, inputs), folder)
     expected = module.float()(
@@ -46,23 +48,34 @@ def measure(workload: Workload, folder: Path, with_peers: bool) -> dict[str, Any
     expected, *arrays = np.load(folder / "arrays.npz").values()
     with vkdelegate.load(folder / "model.pte") as model:
         inputs = [model.to_device(each) for each in arrays] if workload.on_device else arrays
-        result = model(*inputs)
-        error = relative_error(result.numpy() if workload.on_device else result, expected)
-        if not error < TOLERANCES[workload.precision]:
-            raise SystemExit(f"{workload.key} is wrong: its relative error is {error:.2g}")
+        with model._loaded.watching() as calls:
+            result = model(*inputs)
+        result = result.numpy() if workload.on_device else result
+        ((delegate, given),) = calls
+        graph = delegate.plan(given, workload.on_device).graph
         row = {
             "name": workload.name,
             "precision": workload.precision,
             "device": model.device,
             "flops": workload.flops,
             "moved_bytes": workload.moved_bytes,
-            "error": error,
+            "error": require_close(workload.key, result, expected, TOLERANCES[workload.precision]),
             "ms": median_milliseconds(lambda: model(*inputs)),
+            "dispatches": len(graph.nodes),
+            "activation_bytes": sum(graph.memory.arenas),
+            "live_bytes": graph.memory.peak_live_bytes,
         }
-    if with_peers:
-        row |= peers.time_cuda(workload, expected) | peers.time_ncnn(
-            workload, folder, arrays[0], expected
-        )
+        if workload.name in REPEATED:
+            if any(model(*inputs).tobytes() != result.tobytes() for _ in range(REPEATS)):
+                raise SystemExit(f"{workload.key} does not always give the same bits")
+            row["identical_runs"] = REPEATS
+    if workload.key == LOADED:
+        row |= startup.load_seconds(folder)
+    if workload.dynamic_shapes:
+        row |= startup.shape_milliseconds(folder)
+    elif with_peers:
+        row |= peers.time_cuda(workload, expected)
+        row |= peers.time_ncnn(workload, folder, arrays[0], expected)
     return row
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 WARM_UP_SECONDS = 0.5  # an idle GPU clocks down, so warming up goes by time
 MEASURE_SECONDS = 0.4
+TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}  # of the relative error against fp32 eager
 
 
 def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
@@ -36,3 +37,10 @@ def relative_error(actual: Any, expected: Any) -> float:
     expected = np.asarray(expected, np.float32).ravel()
     difference = np.asarray(actual, np.float32).ravel() - expected
     return float(np.linalg.norm(difference) / np.linalg.norm(expected))
+
+
+def require_close(name: str, found: Any, expected: Any, tolerance: float) -> float:
+    error = relative_error(found, expected)
+    if not error < tolerance:
+        raise SystemExit(f"{name} is wrong: its relative error is {error:.2g}")
+    return error

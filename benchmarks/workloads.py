@@ -21,6 +21,7 @@ class Workload:
     on_device: bool = False  # otherwise it is timed from host input to host output
     flops: float = 0
     moved_bytes: float = 0
+    dynamic_shapes: Any = None
 
     @property
     def key(self) -> str:
@@ -123,6 +124,7 @@ MODELS = {
     "ViT-B/16": vit,
 }
 _SQUARE, _LARGE, _HEADS = (4096, 4096), (8192, 16384), (1, 20, 4096, 64)
+_ANY_LENGTH = {1: torch.export.Dim("tokens", max=512)}
 _attention = partial(nn.functional.scaled_dot_product_attention, scale=0.125)
 
 WORKLOADS = [
@@ -131,6 +133,7 @@ WORKLOADS = [
         for precision in ("fp16", "fp32")
         for name, make in MODELS.items()
     ],
+    Workload("MiniLM-L6, dynamic length", minilm, dynamic_shapes=((_ANY_LENGTH,) * 2,)),
     Workload("MNIST CNN, batch 64", mnist),
     Workload("100 chained add/mul", function_of(chain, (32, 32), (32, 32))),
     Workload("One operator", function_of(torch.add, (32, 32), (32, 32)), "fp32"),
