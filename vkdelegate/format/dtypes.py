@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,11 @@ class DType(IntEnum):
     def __str__(self) -> str:
         return self.name.lower()
 
-    @property
+    @cached_property
     def bits(self) -> int:
         return _BITS[self]
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self in _FLOATS
 

@@ -26,14 +26,6 @@ const uint LOOP_SIZE = SCRATCHES + TILE_QUERIES * PITCH;
 // The queries at first. Then the keys, the values, and a scratch area for each subgroup.
 shared uvec4 tiles[LOOP_SIZE > TILE_QUERIES * KEY_PITCH ? LOOP_SIZE : TILE_QUERIES * KEY_PITCH];
 
-// lavapipe counts a subgroup's barrier as the workgroup's, and loses step if only some reach it.
-layout(constant_id = 20) const bool RUNS_IN_LOCKSTEP = false;
-
-void subgroup_barrier() {
-    if (RUNS_IN_LOCKSTEP) subgroupMemoryBarrierShared();
-    else subgroupBarrier();
-}
-
 uint scratch, first_own_query;
 uvec4 keys_fetched[KEY_LOADS], values_fetched[VALUE_LOADS];
 Left queries[KEY_STEPS];
@@ -113,13 +105,13 @@ void multiply_keys() {
 }
 
 void add_bias(uint first_score, uint first_key) {
-    subgroup_barrier();
+    subgroupBarrier();
     [[unroll]] for (uint first = 0; first < FRAGMENT_M * QUADS; first += SUBGROUP_SIZE) {
         uint row = (first + gl_SubgroupInvocationID) / QUADS, quad = (first + gl_SubgroupInvocationID) % QUADS;
         vec4 bias = score_bias(first_own_query + row, first_key + first_score * FRAGMENT_N + quad * 4);
         if (FRAGMENT_M * QUADS >= SUBGROUP_SIZE || row < FRAGMENT_M) tiles[scratch + row * PITCH + quad] = floatBitsToUint(bias);
     }
-    subgroup_barrier();
+    subgroupBarrier();
     [[unroll]] for (uint j = 0; j < SCRATCH_SUMS; j++) {
         Sums bias;
         coopMatLoad(bias, tiles, scratch + j * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
@@ -128,9 +120,9 @@ void add_bias(uint first_score, uint first_key) {
 }
 
 Sums row_maxima(Sums fragment) {
-    subgroup_barrier();
+    subgroupBarrier();
     coopMatStore(fragment, tiles, scratch, PITCH, ROW_MAJOR);
-    subgroup_barrier();
+    subgroupBarrier();
     for (uint row = gl_SubgroupInvocationID; row < FRAGMENT_M; row += SUBGROUP_SIZE) {
         uint start = scratch + row * PITCH;
         vec4 most = vec4(LOWEST);
@@ -138,7 +130,7 @@ Sums row_maxima(Sums fragment) {
         most = vec4(max(max(most.x, most.y), max(most.z, most.w)));
         [[unroll]] for (uint quad = 0; quad < FRAGMENT_N / 4; quad++) tiles[start + quad] = floatBitsToUint(most);
     }
-    subgroup_barrier();
+    subgroupBarrier();
     coopMatLoad(fragment, tiles, scratch, PITCH, ROW_MAJOR);
     return fragment;
 }
@@ -156,12 +148,12 @@ void raise_reference() {
 
 // Sums become left operands only by way of shared memory.
 void share_weights() {
-    subgroup_barrier();
+    subgroupBarrier();
     [[unroll]] for (uint j = 0; j < SCORES; j++) {
         HalfSums weights = HalfSums(power_of_two(scores[j] - reference));
         coopMatStore(weights, tiles, scratch + j * FRAGMENT_N / 8, PITCH, ROW_MAJOR);
     }
-    subgroup_barrier();
+    subgroupBarrier();
 }
 
 void multiply_values() {
@@ -179,12 +171,12 @@ void multiply_values() {
 
 void emit_pass(uint pass) {
     Sums inverse = inverse_totals(total);
-    subgroup_barrier();
+    subgroupBarrier();
     [[unroll]] for (uint j = 0; j < RESULTS; j++) {
         if (j / SCRATCH_SUMS != pass) continue;
         coopMatStore(results[j] * inverse, tiles, scratch + j % SCRATCH_SUMS * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
     }
-    subgroup_barrier();
+    subgroupBarrier();
     for (uint index = gl_SubgroupInvocationID; index < FRAGMENT_M * QUADS; index += SUBGROUP_SIZE) {
         uint row = index / QUADS, quad = index % QUADS;
         vec4 values = uintBitsToFloat(tiles[scratch + row * PITCH + quad]);

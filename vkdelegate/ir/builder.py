@@ -191,8 +191,8 @@ class Builder:
     def fits(self, *tensors: Tensor) -> bool:
         """Whether each tensor can be reached through one binding."""
         limit = self.features.max_binding_bytes
-        large = (tensor.window for tensor in tensors if tensor.storage.byte_size > limit)
-        return all(end - start <= limit for start, end in large)
+        large = [tensor.window for tensor in tensors if tensor.storage.byte_size > limit]
+        return not large or all(end - start <= limit for start, end in large)
 
     def oversized_view(self, chain: Chain) -> View | None:
         limit = self.features.max_binding_bytes
@@ -229,7 +229,7 @@ class Builder:
     ) -> tuple[list[Instruction], list[int]]:
         limit = min(self.features.max_buffers - reserved, MAX_OPERANDS)
         code, places = flatten(shape, *roots)
-        if sum(each.view is not None or each.function == CHECK for each in code) <= limit:
+        if len(code) <= limit or sum(bool(e.view) or e.function == CHECK for e in code) <= limit:
             return code, places
         return flatten(shape, *_Spiller(self, limit).together(roots)[0])
 

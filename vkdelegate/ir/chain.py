@@ -6,9 +6,10 @@ hand its results to another, its sink. Fusion grows both.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 from vkdelegate.ir.expr import Call, Expr, Number, Position, Shape, Take
@@ -32,7 +33,7 @@ class View(NamedTuple):
     extra_reach: int = 0  # the most that a computed address adds
 
     def last(self, shape: Shape) -> int:
-        steps = sum((size - 1) * stride for size, stride in zip(shape, self.strides, strict=True))
+        steps = sum(map(mul, shape, self.strides)) - sum(self.strides)
         return self.offset + steps + self.extra_reach
 
     def window(self, shape: Shape) -> tuple[int, int]:
@@ -73,10 +74,12 @@ class Chain:
     def views(self) -> list[View]:
         return [instruction.view for instruction in self.code if instruction.view]
 
-    def loads(self) -> Iterator[tuple[Storage, View]]:
-        for function, _, _, view, _ in self.code:
-            if function == LOAD and view and view.storage:
-                yield view.storage, view
+    def loads(self) -> list[tuple[Storage, View]]:
+        return [
+            (view.storage, view)
+            for function, _, _, view, _ in self.code
+            if function == LOAD and view and view.storage
+        ]
 
     def with_views(
         self, shape: Sequence[int], row_rank: int, change: Callable[[View], View]
@@ -104,7 +107,7 @@ class Chain:
 
     def ordered_like(self, view: View) -> Chain:
         """A chain without rows that walks through `view` in memory order."""
-        dims = sorted(range(len(self.shape)), key=lambda dim: -view.strides[dim])
+        dims = sorted(range(len(self.shape)), key=view.strides.__getitem__, reverse=True)
         return (
             self if dims == sorted(dims) and not self.row_rank else self.permuted(dims, 0)
         ).coalesced()
@@ -119,7 +122,9 @@ class Chain:
 
     def coalesced(self) -> Chain:
         """The same walk in the fewest dimensions."""
-        all_strides = {view.strides for view in self.views()}
+        if len(self.shape) == 1 and self.shape != (1,):
+            return self
+        all_strides = {each.view.strides for each in self.code if each.view}
         kept: list[int] = []
         sizes: list[int] = []
         for dim, size in enumerate(self.shape):

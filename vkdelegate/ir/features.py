@@ -29,7 +29,6 @@ class Features:
     fragment: Fragment | None = None  # for float16 operands and float32 sums
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
-    runs_in_lockstep: bool = False  # each subgroup is one thread of a CPU, so needs no barrier
     cores: int = 16  # how many workgroups it takes to occupy the device; only affects speed
 
     def restricted(self, level: str) -> Features:

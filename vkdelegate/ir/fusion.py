@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 
@@ -19,7 +20,7 @@ _FREE_SCATTERED_ACCESS = 1 << 13  # elements that may be accessed in a slow patt
 
 def fuse(steps: list[Step], features: Features) -> list[Step]:
     """The same work in fewer steps, without those whose results nothing reads."""
-    return _Fuser([replace(step) for step in steps], features).run()
+    return _Fuser(steps, features).run()
 
 
 class _Fuser:
@@ -31,8 +32,9 @@ class _Fuser:
         self._readers: dict[Storage, set[int]] = defaultdict(set)
         self._writers: dict[Storage, list[int]] = defaultdict(list)
         self._depths: dict[Storage, int] = defaultdict(int)  # kernels on the longest path to it
+        self._reads = [step.reads() for step in steps]
         for position, step in enumerate(steps):
-            depth = max((self._depths[storage] for storage in step.reads()), default=0)
+            depth = max(map(self._depths.__getitem__, self._reads[position]), default=0)
             for storage in step.writes():
                 self._writers[storage].append(position)
                 self._depths[storage] = depth + (step.shader != POINTWISE)
@@ -44,12 +46,12 @@ class _Fuser:
                 each.place is not Place.ACTIVATION or self._readers[each] for each in step.writes()
             )
             if needed and not self._merge(position, step):
-                self._keep(position, step)
+                self._keep(position, replace(step), self._reads[position])
         return [self._kept[position] for position in sorted(self._kept)]
 
-    def _keep(self, position: int, step: Step) -> None:
+    def _keep(self, position: int, step: Step, reads: Iterable[Storage]) -> None:
         self._kept[position] = step
-        for storage in step.reads():
+        for storage in reads:
             self._readers[storage].add(position)
 
     def _merge(self, position: int, step: Step) -> bool:
@@ -59,7 +61,7 @@ class _Fuser:
         assert storage is not None
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
-        readers, reads = self._readers[storage], step.reads()
+        readers, reads = self._readers[storage], self._reads[position]
         # The work moves to its reader, so what it reads must stay unchanged until then.
         latest = max(readers)
         if any(position < written <= latest for each in reads for written in self._writers[each]):
@@ -105,7 +107,7 @@ class _Fuser:
         if not self._allows(reader, *chains):
             return False
         reader.source, reader.sink = chains
-        self._keep(position, reader)
+        self._keep(position, reader, dict(producer.loads()))
         return True
 
     def _absorb(self, kernel: Step, storage: Storage, position: int) -> bool:
@@ -126,8 +128,7 @@ class _Fuser:
         )
         if slow and storage.count > _FREE_SCATTERED_ACCESS:
             return False
-        kernel.sink = sink
-        self._keep(position, kernel)
+        self._keep(position, replace(kernel, sink=sink), kernel.reads())
         return True
 
     def _has_later_host(self, epilogue: Chain, storage: Storage) -> bool:

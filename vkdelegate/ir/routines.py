@@ -26,6 +26,9 @@ _IDLE: dict[str, tuple[Statement, ...]] = {
     "emit_long": (),
 }
 
+_MOST_REMEMBERED = 512
+_written: dict[Hashable, tuple[tuple[Routine, ...], list[int]]] = {}
+
 
 class Window(NamedTuple):
     """The bytes of a storage that one binding covers."""
@@ -53,19 +56,52 @@ class LinkedChains:
                     operand_key(view, features), f"operand{len(self.names)}"
                 )
                 self._cover(name, view, chain)
+        if step.sink:
+            self._cover("result", step.sink.target, step.sink)
+        # A model's layers repeat, with the same chains over other storages.
+        key = room, *[chain and self._outline(chain) for chain in (step.source, step.sink)]
+        written = _written.get(key)
+        if written is None:
+            if len(_written) >= _MOST_REMEMBERED:
+                _written.clear()
+            written = _written[key] = self._write(step), self.words
+        self.routines, self.words = written
+
+    def binding(self, instruction: Instruction, view: View) -> str:
+        is_store = instruction.function == STORE
+        return "result" if is_store else self.names[operand_key(view, self.features)]
+
+    def offset(self, instruction: Instruction, view: View) -> int:
+        """Where the view starts within its binding."""
+        if not view.storage:
+            return view.offset
+        start = self.windows[self.binding(instruction, view)].start
+        return view.offset - start * 8 // view.storage.dtype.bits
+
+    def _outline(self, chain: Chain) -> Hashable:
+        """All that a chain's routine depends on."""
+        code: list[Hashable] = []
+        for each in chain.code:
+            if view := each.view:
+                name = view.storage and self.binding(each, view)
+                code.append(
+                    (*each[:3], name, self.offset(each, view), view.offset % 4, view.strides)
+                )
+            else:
+                code.append((*each[:3], repr(each.number)))  # 0.0 and -0.0 are equal
+        return chain.shape, chain.row_rank, tuple(code)
+
+    def _write(self, step: Step) -> tuple[Routine, ...]:
         bodies = dict(_IDLE)
         if step.source:
             is_float = step.source.code[-1].is_float
-            bodies["fetch_lanes" if is_float else "fetch_long"] = _Writer(
-                self, step.source, is_float, 2
-            ).write()
+            writer = _Writer(self, step.source, is_float, 2)
+            bodies["fetch_lanes" if is_float else "fetch_long"] = writer.write()
         if step.sink:
-            self._cover("result", step.sink.target, step.sink)
             is_float = all(each.is_float for each in step.sink.code if each.function == GIVEN)
-            bodies["emit_lanes" if is_float else "emit_long"] = _Writer(
-                self, step.sink, is_float, 3
-            ).write()
-        self.routines = tuple(Routine(*item) for item in bodies.items())
+            writer = _Writer(self, step.sink, is_float, 3)
+            bodies["emit_lanes" if is_float else "emit_long"] = writer.write()
+        return tuple(Routine(*item) for item in bodies.items())
 
     def _cover(self, name: str, view: View, chain: Chain) -> None:
         assert view.storage is not None
@@ -133,12 +169,6 @@ class _Writer:
             index = self._call("index_across", index, size)
         return [index, *reversed(indices)] if dims else []
 
-    def _binding(self, instruction: Instruction, view: View) -> str:
-        is_store = instruction.function == STORE
-        return (
-            "result" if is_store else self._linked.names[operand_key(view, self._linked.features)]
-        )
-
     def _stride(self, view: View, dim: int) -> int:
         stride = view.strides[dim]
         return self._literal(1) if stride == 1 else self._parameter((dim, stride), stride)
@@ -147,13 +177,7 @@ class _Writer:
         """The first lane's address within the binding."""
         view = instruction.view
         assert view is not None
-        offset = view.offset
-        if view.storage:
-            offset -= (
-                self._linked.windows[self._binding(instruction, view)].start
-                * 8
-                // view.storage.dtype.bits
-            )
+        offset = self._linked.offset(instruction, view)
         address = self._parameter(("offset", offset), offset) if offset else self._literal(0)
         for dim, stride in enumerate(view.strides):
             if stride:
@@ -200,7 +224,7 @@ class _Writer:
             ]
 
         accessor, suffix = (
-            f"{self._binding(instruction, view)}_{function}",
+            f"{self._linked.binding(instruction, view)}_{function}",
             "" if is_float else "_long",
         )
         distances = arguments if function == LOAD else arguments[1:]

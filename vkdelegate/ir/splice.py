@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import mul
+
 from vkdelegate.ir.chain import LOAD, SAME, STORE, Chain, Instruction, View
 from vkdelegate.ir.expr import Shape
 from vkdelegate.ir.tensor import Storage, dense_strides
@@ -96,19 +98,16 @@ def _align(host: Chain, view: View, guest: Chain) -> tuple[Chain, View, list[Ins
         )
 
     def follow(old: View) -> View:
-        offset = old.offset + sum(
-            start * stride for start, stride in zip(starts, old.strides, strict=True)
-        )
+        offset = old.offset + sum(map(mul, starts, old.strides))
         strides = tuple([old.strides[walked] * step if step else 0 for _, walked, step in pieces])
         return View(old.storage, offset, strides, old.extra_reach)
 
     shape = [size for size, _, _ in pieces]
     row_rank = sum(dim < host.row_rank for dim, _ in origins)
-    return (
-        host.with_views(shape, row_rank, refine),
-        refine(view),
-        guest.with_views(shape, row_rank, follow).code,
-    )
+    code = guest.with_views(shape, row_rank, follow).code
+    if len(shape) == len(host.shape):  # nothing was split
+        return Chain(host.shape, host.row_rank, host.code), view, code
+    return host.with_views(shape, row_rank, refine), refine(view), code
 
 
 def _walk(size: int, stride: int, shape: Shape, weights: Shape) -> list[_Piece] | None:

@@ -38,8 +38,11 @@ class Step:
         return [chain for chain in (self.source, self.sink) if chain]
 
     def reads(self) -> set[Storage]:
-        loaded = {storage for chain in self.chains for storage, _ in chain.loads()}
-        return loaded.union(tensor.storage for tensor in self.inputs.values())
+        storages = {tensor.storage for tensor in self.inputs.values()}
+        for chain in (self.source, self.sink):
+            if chain:
+                storages.update(dict(chain.loads()))
+        return storages
 
     def writes(self) -> list[Storage]:
         stored = self.sink.target.storage if self.sink else None
@@ -58,6 +61,6 @@ def binds_within_limits(
     """Whether the step could bind all that it needs, had it these chains."""
     chains = [chain for chain in (source, sink) if chain]
     operands = len({operand_key(view, features) for chain in chains for _, view in chain.loads()})
-    checks = any(instruction.function == CHECK for chain in chains for instruction in chain.code)
+    checks = CHECK in [instruction.function for chain in chains for instruction in chain.code]
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
     return operands <= MAX_OPERANDS and operands + others <= features.max_buffers

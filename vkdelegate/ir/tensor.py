@@ -42,7 +42,7 @@ class Storage:
 
     @property
     def byte_size(self) -> int:
-        return round_up(self.dtype.byte_size(self.count), VECTOR_BYTES)
+        return -(-self.count * self.dtype.bits // (8 * VECTOR_BYTES)) * VECTOR_BYTES
 
     def window(self, first: int, last: int) -> tuple[int, int]:
         """The bytes to bind so as to reach elements `first` to `last`, as a start and an end."""
@@ -97,11 +97,7 @@ class Tensor(Expr):
     @property
     def reach(self) -> int:
         """The distance from the first element to the last."""
-        return sum(
-            (size - 1) * stride
-            for size, stride in zip(self.shape, self.strides, strict=True)
-            if size
-        )
+        return sum([(size - 1) * step for size, step in zip(self.shape, self.strides) if size])
 
     @property
     def window(self) -> tuple[int, int]:
@@ -115,7 +111,7 @@ class Tensor(Expr):
     @property
     def order(self) -> list[int]:
         """The dimensions from the outermost in memory to the innermost."""
-        return sorted(range(self.rank), key=lambda dim: -self.strides[dim])
+        return sorted(range(self.rank), key=self.strides.__getitem__, reverse=True)
 
     @property
     def is_contiguous(self) -> bool:
@@ -137,16 +133,19 @@ class Tensor(Expr):
         return Tensor(self.storage, self.dtype, tuple(shape), tuple(strides), self.offset + shift)
 
     def permute(self, dims: Sequence[int]) -> Tensor:
-        dims = [wrap_dim(dim, self.rank) for dim in dims]
-        if sorted(dims) != list(range(self.rank)):
-            raise UnsupportedError(f"{dims} is no permutation of {self.rank} dimensions")
+        rank = len(self.shape)
+        dims = [wrap_dim(dim, rank) for dim in dims]
+        if sorted(dims) != list(range(rank)):
+            raise UnsupportedError(f"{dims} is no permutation of {rank} dimensions")
         return self.restride([self.shape[dim] for dim in dims], [self.strides[dim] for dim in dims])
 
     def transpose(self, first: int = -2, second: int = -1) -> Tensor:
-        first, second = wrap_dim(first, self.rank), wrap_dim(second, self.rank)
-        return self.permute(
-            [{first: second, second: first}.get(dim, dim) for dim in range(self.rank)]
-        )
+        shape, strides = list(self.shape), list(self.strides)
+        first, second = wrap_dim(first, len(shape)), wrap_dim(second, len(shape))
+        if first != second:
+            shape[first], shape[second] = shape[second], shape[first]
+            strides[first], strides[second] = strides[second], strides[first]
+        return self.restride(shape, strides)
 
     def move(self, source: int, destination: int) -> Tensor:
         source = wrap_dim(source, self.rank)
@@ -225,12 +224,11 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     if shape == target:
         return strides
     added = len(target) - len(shape)
-    if (
-        added < 0
-        or min(target) < 0
-        or any(size not in (1, wanted) for size, wanted in zip(shape, target[added:], strict=True))
-    ):
+    kept = [
+        0 if size == 1 else stride
+        for size, stride, wanted in zip(shape, strides, target[added:])
+        if size in (1, wanted)
+    ]
+    if added < 0 or len(kept) != len(shape) or min(target) < 0:
         raise UnsupportedError(f"shape {shape} does not broadcast to {target}")
-    return (0,) * added + tuple(
-        0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)
-    )
+    return (0,) * added + tuple(kept)

@@ -119,5 +119,4 @@ def _cooperative_constants(
     chunks = max(keys * (key_pitch + value_pitch) + rows * (keys // 8 + 1), rows * key_pitch)
     if 16 * chunks > features.max_shared_bytes or size > features.max_invocations:
         return None
-    sizes = {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys}
-    return sizes | {"RUNS_IN_LOCKSTEP": features.runs_in_lockstep}
+    return {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys}

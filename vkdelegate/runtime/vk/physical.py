@@ -118,7 +118,6 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
             fragment=_fragment(instance, handle, int8=False) if cooperative else None,
             int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
             packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
-            runs_in_lockstep=text(properties.deviceName).startswith("llvmpipe"),
             cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
         ),
         handle=handle,
