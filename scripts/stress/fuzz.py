@@ -31,7 +31,10 @@ _FAILED = "FAILED"
 
 def damaged_file(number: int) -> stored.Stored:
     random = Random(number)
-    file = stored.read(random.choice(stored.names()))
+    files = [stored.read(name) for name in stored.names()]
+    (file,) = random.choices(
+        files, [1 / len(each.program) for each in files]
+    )  # small ones are quick
     in_data = file.data is not None and random.random() < 0.3
     ways = mutations.OF_DATA if in_data else mutations.OF_PROGRAMS
     (damage,) = random.choices(list(ways), list(ways.values()))
@@ -66,6 +69,7 @@ def _work(numbers: range, results: Connection) -> None:
     os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
     os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
     os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
+    os.environ.setdefault("GALLIVM_PERF", "nopt")  # on lavapipe, compiling is most of the cost
     from vkdelegate.runtime.vk.device import open_device
 
     physical = open_device().physical

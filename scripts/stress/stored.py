@@ -45,6 +45,7 @@ class Stored:
                 np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance * scale)
 
 
+@cache
 def names() -> list[str]:
     """Such as `v1/state`."""
     return [f"{path.parent.name}/{path.stem}" for path in sorted(FOLDER.glob("*/*.pte"))]
