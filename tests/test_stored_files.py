@@ -4,8 +4,11 @@ import sys
 
 import pytest
 
+import vkdelegate
 from scripts.stress import stored
+from vkdelegate.format import pte
 from vkdelegate.format.blob_layout import VERSION
+from vkdelegate.format.source import Source
 
 
 @pytest.mark.parametrize("name", stored.names())
@@ -28,3 +31,12 @@ def test_damaged_files_run_or_raise_our_error(baseline):
     counts = fuzz.run(range(300))
     assert "FAILED" not in counts
     assert min(counts[outcome] for outcome in ("ran", "FormatError", "UnsupportedError")) >= 10
+
+
+def test_damaged_weights_are_found_on_request():
+    file = stored.read("v1/external_weights")
+    vkdelegate.load(file.program, data=file.data, verify_weights=True).close()
+    weight = bytes(max(pte.read_data(Source(file.data)).values(), key=len))
+    damaged = file.data.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])
+    with pytest.raises(vkdelegate.FormatError, match=r"linear\.weight.*checksum"):
+        vkdelegate.load(file.program, data=damaged, verify_weights=True)
