@@ -12,6 +12,7 @@ import faulthandler
 import multiprocessing
 import os
 import resource
+import signal
 import sys
 import traceback
 from collections import Counter
@@ -23,7 +24,8 @@ from random import Random
 import vkdelegate
 from scripts.stress import mutations, stored
 
-_MOST_SECONDS = 60  # for one case
+_MOST_CPU_SECONDS = 60  # for one case
+_MOST_SECONDS = 600  # a deadlock uses no CPU, but a busy machine must not look like one
 _MOST_HOST_BYTES = 4 << 30
 _MOST_DEVICE_BYTES = 8 << 20  # in one piece; the undamaged files need far less
 _FAILED = "FAILED"
@@ -77,7 +79,9 @@ def _work(numbers: range, results: Connection) -> None:
     object.__setattr__(physical, "features", small)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_HOST_BYTES, _MOST_HOST_BYTES))
     faulthandler.enable()
+    faulthandler.register(signal.SIGPROF, chain=True)
     for number in numbers:
+        signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
         faulthandler.dump_traceback_later(_MOST_SECONDS, exit=True)
         results.send(attempt(damaged_file(number)))
 
