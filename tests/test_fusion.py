@@ -148,7 +148,8 @@ def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum():
 
 def test_half_precision_converts_on_the_gpu():
     x = rand(16, 16)
-    plan = record(nn.Linear(16, 16), [x], half=True).plan([to_array(x)])
+    layers = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    plan = record(layers, [x], half=True).plan([to_array(x)])
     types = {
         (each.storage.place.name, str(each.storage.dtype))
         for node in plan.graph.nodes

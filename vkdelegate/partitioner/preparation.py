@@ -164,7 +164,7 @@ def _add_buffer(program: ExportedProgram, name: str, tensor: torch.Tensor, fake_
     graph, specs = program.graph, program.graph_signature.input_specs
     position = sum(spec.kind is InputKind.PARAMETER for spec in specs)
     with graph.inserting_before(list(graph.nodes)[position]):
-        node = graph.placeholder(f"b{name}")
+        node: Node = graph.placeholder(f"b{name}")
     node.meta["val"] = fake_mode.from_tensor(tensor, static_shapes=True)
     specs.insert(position, InputSpec(InputKind.BUFFER, TensorArgument(node.name), name, True))
     program.state_dict[name] = tensor
