@@ -61,7 +61,9 @@ def compare_perplexities(name: str, variants: list[str]) -> None:
     whole = [torch.ops.aten.linear.default, torch.ops.aten.scaled_dot_product_attention.default]
     config = EdgeCompileConfig(preserve_ops=whole, _check_ir_validity=False)
     edge = to_edge(torch.export.export(Logits(name), (tokens,)), compile_config=config)
+    constants = dict(edge.exported_program().constants)
     for variant in variants:
+        edge.exported_program().constants.update(constants)  # lowering takes them away
         precision, scheme, tolerance = VARIANTS[variant]
         partitioner = vkdelegate.VulkanPartitioner(precision=precision, quantize=scheme)
         program = bytes(edge.to_backend(partitioner).to_executorch().buffer)
