@@ -309,6 +309,9 @@ def test_weights_in_a_data_file(tmp_path):
         vkdelegate.load(path)
     with pytest.raises(vkdelegate.FormatError, match="not an ExecuTorch data file"):
         vkdelegate.load(path, data=path)
+    shape, transposed = (np.int32([2, *sizes]).tobytes() for sizes in ((2, 3), (3, 2)))
+    with pytest.raises(vkdelegate.FormatError, match="'table' has another type, shape"):
+        vkdelegate.load(path, data=data.read_bytes().replace(shape, transposed))
     models = [vkdelegate.load(path, data=data), vkdelegate.load(path, data=[data.read_bytes()])]
     models.append(pickle.loads(pickle.dumps(models[0])))
     data.rename(tmp_path / "model.ptd")

@@ -143,6 +143,20 @@ def read_data(source: Source) -> dict[str, memoryview]:
     return _named(root.tables(2), _segments(source, root.tables(1), _header_word(source, 32)))
 
 
+def read_layouts(source: Source) -> dict[str, tuple[str, tuple[int, ...], tuple[int, ...]]]:
+    """The type, shape and order of dimensions of those blobs of a .ptd that declare them."""
+    layouts = {}
+    for entry in flatbuffer.root(source.data, b"FT01", source.name).tables(2):
+        if layout := entry.table(2):
+            dtype = _type_name(layout.scalar(0, "b"))
+            layouts[entry.string(0)] = dtype, layout.scalars(1, "i"), layout.scalars(2, "B")
+    return layouts
+
+
+def _type_name(code: int) -> str:
+    return SCALAR_TYPES.get(code, f"scalar type {code}")
+
+
 def _open(source: Source, identifier: bytes, kind: str) -> Table:
     found = bytes(source.data[4:8])
     if found != identifier:
@@ -288,7 +302,7 @@ class _MethodReader:
 
     def _tensor(self, table: Table) -> Tensor:
         code = table.scalar(0, "b")
-        dtype = SCALAR_TYPES.get(code, f"scalar type {code}")
+        dtype = _type_name(code)
         shape, dim_order = table.scalars(2, "i"), table.scalars(3, "B")
         if len(shape) > _MAX_RANK or min(shape, default=0) < 0:
             raise table.damaged(f"it has a tensor of shape {shape[: _MAX_RANK + 1]}")

@@ -89,7 +89,8 @@ class ModelFile:
     def require_weights(self, method: pte.Method, graphs: Mapping[int, Graph]) -> None:
         """Makes sure that every weight is at hand, if need be from the .ptd beside the model."""
         keys = {value.data_key for graph in graphs.values() for value in graph.values} - {""}
-        keys |= {v.name for v in method.values if isinstance(v, pte.Tensor) and v.external}
+        external = [v for v in method.values if isinstance(v, pte.Tensor) and v.external]
+        keys |= {tensor.name for tensor in external}
         self._look_beside(keys)
         if missing := keys - set(self.named_data):
             searched = " or ".join(source.name for source in [self.source, *self.data_sources])
@@ -97,6 +98,8 @@ class ModelFile:
                 f"{len(missing)} of the model's weights, such as {min(missing)!r}, are not in "
                 f"{searched}. Pass the .ptd file that was exported with it, as `data=` or --data."
             )
+        for source in self.data_sources if external else ():
+            _check_layouts(source, external)
         for graph in graphs.values() if self._verifies else ():
             self._verify(graph)
 
@@ -138,6 +141,19 @@ class ModelFile:
         source = Source(given)
         self.named_data.add(source, pte.read_data(source))
         self.data_sources.append(source)
+
+
+def _check_layouts(source: Source, tensors: list[pte.Tensor]) -> None:
+    """ExecuTorch's own constants go by name, so another model's may seem to fit."""
+    source.check_unchanged()
+    layouts = pte.read_layouts(source)
+    for tensor in tensors:
+        expected = tensor.dtype, tensor.shape, tensor.dim_order
+        if layouts.get(tensor.name, expected) != expected:
+            raise FormatError(
+                f"{tensor.name!r} has another type, shape or layout in {source.name} than in the "
+                "program. Pass the .ptd file that was exported with it."
+            )
 
 
 def _check_call(method: pte.Method, call: pte.DelegateCall, graph: Graph) -> None:
