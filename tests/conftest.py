@@ -89,6 +89,13 @@ def baseline(monkeypatch):
 
 
 @pytest.fixture
+def many_bindings(monkeypatch):
+    """For a test that counts on more fusion than `baseline`'s four bindings allow."""
+    if os.environ.get("VKDELEGATE_FEATURES") == "baseline":
+        monkeypatch.setenv("VKDELEGATE_FEATURES", "portable")
+
+
+@pytest.fixture
 def kernel_for():
     """The name of the kernel of a family that this device should pick."""
 

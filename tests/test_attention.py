@@ -92,7 +92,7 @@ def test_other_ranks(batch):
     check(attention, rand(*batch, 6, 16), rand(*batch, 9, 16), rand(9, 16), rand(6, 9))
 
 
-def test_a_constant_mask_that_hides_nothing_is_dropped():
+def test_a_constant_mask_that_hides_nothing_is_dropped(many_bindings):
     inputs, mask = operands(5, 9), torch.ones(5, 9, dtype=torch.bool)
 
     def reads_the_mask():

@@ -13,7 +13,7 @@ from vkdelegate import InputError
 from vkdelegate.ops import OPERATORS
 
 EXAMPLE = (2, 6)
-SIZES = [(3, 70), (1, 1), EXAMPLE, (1, 1)]
+SIZES = [(3, 70), (1, 1), (3, 70)]
 BOUNDS = {0: Dim("batch", min=1, max=3), 1: Dim("length", min=1, max=70)}
 # torch cannot prove that a strided length exceeds 1, so it refuses a named range for these.
 STRIDED = ("convolution", "pooling", "views")

@@ -49,13 +49,13 @@ def test_a_diamond_through_views_is_one_dispatch():
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_bias_activation_and_residual_are_the_product_s_epilogue(half):
+def test_bias_activation_and_residual_are_the_product_s_epilogue(half, many_bindings):
     layer = nn.Linear(16, 16)
     assert heavy(check(lambda x: F.gelu(layer(x)) + x, rand(2, 9, 16), half=half)) == ["gemm"]
 
 
 @pytest.mark.parametrize("half", [False, True])
-def test_convolutions_stay_channels_last_and_take_their_batch_norms(half):
+def test_convolutions_stay_channels_last_and_take_their_batch_norms(half, many_bindings):
     layers = [
         nn.Conv2d(8, 8, 3, padding=1),
         nn.Conv2d(8, 8, 3, padding=1, groups=8),
@@ -71,7 +71,7 @@ def test_convolutions_stay_channels_last_and_take_their_batch_norms(half):
     assert heavy(check(block, rand(1, 8, 6, 6), half=half)) == ["gemm", "depthwise", "gemm"]
 
 
-def test_residual_and_norm_are_one_dispatch():
+def test_residual_and_norm_are_one_dispatch(many_bindings):
     norm = nn.LayerNorm(24)
     assert families(check(lambda x, y: norm(x + y), rand(5, 24), rand(5, 24))) == ["normalize"]
 
@@ -111,7 +111,7 @@ def attention_inputs():
 
 
 @pytest.mark.parametrize("function", [written_out, decomposed])
-def test_attention_is_recognized(function):
+def test_attention_is_recognized(function, many_bindings):
     assert heavy(check(function, *attention_inputs())) == ["attention"]
 
 
@@ -134,7 +134,7 @@ def test_independent_branches_share_a_wave():
     assert len(delegate.plan([to_array(x)]).graph.waves[-1]) == 2
 
 
-def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum():
+def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum(many_bindings):
     first, second, shortcut = (nn.Conv2d(8, 8, size, padding=size // 2) for size in (3, 3, 1))
     x = rand(1, 8, 6, 6)
 

@@ -183,7 +183,7 @@ def test_a_bad_position_leaves_a_cache_as_it_was():
             model(torch.tensor([16, 17]), keys[2])
 
 
-def test_tensors_larger_than_a_binding(restrict):
+def test_tensors_larger_than_a_binding(level, restrict):
     def update(x, index, source):
         return x.index_copy(0, index, source), x.index_add(0, index, source)
 

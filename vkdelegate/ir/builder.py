@@ -231,7 +231,13 @@ class Builder:
         code, places = flatten(shape, *roots)
         if len(code) <= limit or sum(bool(e.view) or e.function == CHECK for e in code) <= limit:
             return code, places
-        return flatten(shape, *_Spiller(self, limit).together(roots)[0])
+        parts, needs = _Spiller(self, limit).together(roots)
+        if len(needs) <= limit:
+            return flatten(shape, *parts)
+        if reserved == 1:
+            raise UnsupportedError("it reads more tensors than the device can bind at once")
+        # A kernel may have too few bindings left for even one call, which then runs by itself.
+        return flatten(shape, *[self.compute(part, _widest(part)) for part in parts])
 
 
 def halves(size: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -255,8 +261,8 @@ class _Spiller:
             at = max(range(len(parts)), key=lambda index: len(parts[index][1]))
             part, bindings = parts[at]
             if len(bindings) < 2:
-                raise UnsupportedError("it reads more tensors than the device can bind at once")
-            held = self._builder.compute(part, DType.FLOAT32 if part.is_float else DType.INT64)
+                break
+            held = self._builder.compute(part, _widest(part))
             parts[at] = self._done[exprs[at]] = held, {self._binding(held)}
         return [part for part, _ in parts], needs
 
@@ -280,6 +286,10 @@ class _Spiller:
     def _binding(self, tensor: Tensor) -> Hashable:
         shared = tensor.storage.byte_size <= self._builder.features.max_binding_bytes
         return tensor.storage if shared else tensor
+
+
+def _widest(value: Expr) -> DType:
+    return DType.FLOAT32 if value.is_float else DType.INT64
 
 
 def _distance(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
