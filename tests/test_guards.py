@@ -40,6 +40,11 @@ def test_a_view_that_leaves_its_tensor_is_refused(run, stride, shift):
         run(lambda builder, x: x.restride([4], [stride], shift))
 
 
+def test_a_chain_of_the_wrong_types_is_refused(run):
+    with pytest.raises(vkdelegate.FormatError, match="given a float"):
+        run(lambda builder, x: builder.compute(builder.take(x, [x]), x.dtype))
+
+
 def test_absurd_sizes_and_endless_lowerings_are_refused(run, monkeypatch):
     def endless(builder, x):
         while True:

@@ -67,10 +67,13 @@ class ComputeGraph:
         features = self._features
         works = [submissions.work_of(node) for node in self.nodes]
         counts = [1 if timed else submissions.slice_count(work, features) for work in works]
-        pipelines = device.pipelines.get(
-            node.pipeline_key._replace(sliced=True) if count > 1 else node.pipeline_key
-            for node, count in zip(self.nodes, counts, strict=True)
-        )
+        try:
+            pipelines = device.pipelines.get(
+                node.pipeline_key._replace(sliced=True) if count > 1 else node.pipeline_key
+                for node, count in zip(self.nodes, counts, strict=True)
+            )
+        except Exception as error:  # a chain's types are checked only when it is linked
+            raise as_error(error, "the model's graph") from error
         launches = {}
         for node, pipeline, work, count in zip(self.nodes, pipelines, works, counts, strict=True):
             launch = _launch(node, pipeline, addresses)
