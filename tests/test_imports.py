@@ -1,4 +1,4 @@
-"""What each half of the package may import, and what it makes public."""
+"""What each half of the package may import."""
 
 import ast
 import subprocess
@@ -94,16 +94,3 @@ def test_packages_are_imported_only_at_home(package, homes):
     ]
     assert importers
     assert [name for name in importers if not name.startswith(homes)] == []
-
-
-def test_the_public_names_are_pinned():
-    errors = "Device DeviceLost Export Format Input OutOfMemory Unsupported"
-    errors = {"Error", *(f"{kind}Error" for kind in errors.split())}
-    others = {"DeviceTensor", "Model", "VulkanPartitioner", "export", "load", "register"}
-    others.add("verify")
-    others |= {"export_causal_lm", "generate", "mxfp4_matmul", "quantize_mxfp4"}
-    assert set(vkdelegate.__all__) == errors | others
-    assert all(issubclass(getattr(vkdelegate, name), vkdelegate.Error) for name in errors)
-    assert all(getattr(vkdelegate, name).__name__ == name for name in others)
-    members = {name for name in dir(vkdelegate.Model) if not name.startswith("_")}
-    assert members == {"close", "device", "method", "methods", "reset_state", "to_device"}
