@@ -18,7 +18,7 @@ _CODE_POSITIONS = {
     **{
         f"quantized_decomposed.{direction}_per_{unit}": position
         for direction in ("quantize", "dequantize")
-        for unit, position in (("tensor", 5), ("tensor.tensor", 5), ("token", 5), ("channel", 6))
+        for unit, position in (("tensor", 5), ("tensor.tensor", 5), ("channel", 6))
     },
 }
 _INT8_RANGE = (-128, 127)
@@ -38,6 +38,11 @@ def _with_types(site: Site, *given: Any) -> tuple[Ref, ...]:
 def _choose_parameters(site: Site, *args: Any) -> tuple[Ref, ...]:
     """The backend quantizes activations only to int8, so the file does not say so."""
     return site.as_written(*args[:3], DType.INT8, *args[4:7], *site.types, *args[9:])
+
+
+@rule("quantized_decomposed.choose_qparams.tensor")
+def _choose_for_tensor(site: Site, *args: Any) -> tuple[Ref, ...]:
+    return site.as_written(*args[:4], DType.INT8)
 
 
 @rule("aten._weight_int8pack_mm")
