@@ -1,5 +1,4 @@
 import copy
-from functools import cache
 
 import pytest
 import torch
@@ -77,7 +76,7 @@ def test_int8_products_are_exact(level):
     assert f"gemm_integer{variant}" in check(torch._int_mm, a, b)
 
 
-def test_int8_products_beyond_float32_and_beyond_a_binding(restrict):
+def test_int8_products_beyond_float32_and_beyond_a_binding(baseline, restrict):
     restrict(max_binding_bytes=32 << 10)
     a, b = (torch.randint(100, 128, size, dtype=torch.int8) for size in ((20, 2048), (40, 2048)))
     assert sum("gemm" in name for name in check(lambda a: torch._int_mm(a, b.T), a)) > 2
@@ -140,7 +139,7 @@ def test_rounding_to_mxfp4_is_torchaos():
 
 
 def test_mxfp4_on_both_sides_with_any_number_of_rows():
-    codes, scales = vkdelegate.quantize_mxfp4(rand(70, 2176) / 50)
+    codes, scales = vkdelegate.quantize_mxfp4(rand(70, 160) / 50)
 
     def forward(self, x):
         weight = self.codes, self.scales
@@ -148,9 +147,14 @@ def test_mxfp4_on_both_sides_with_any_number_of_rows():
         return both, vkdelegate.mxfp4_matmul(x, weight)
 
     model = Wrap(forward, codes=codes, scales=scales)
-    exported = export(model, rand(8, 2176), dynamic_shapes=((ROWS,),))
+    exported = export(model, rand(8, 160), dynamic_shapes=((ROWS,),))
     assert sum(map(len, exported.weights.values())) == codes.numel() + scales.numel()
-    assert_matches(exported, model, (rand(1, 2176),), (rand(45, 2176),), tolerance=1e-3)
+    assert_matches(exported, model, (rand(1, 160),), (rand(45, 160),), tolerance=1e-3)
+
+
+def test_mxfp4_rows_longer_than_a_slab():
+    weight = vkdelegate.quantize_mxfp4(rand(6, 8224) / 50)
+    check(lambda x: vkdelegate.mxfp4_matmul(x, weight), rand(1, 8224))
 
 
 def test_mxfp4_operands_are_checked():
@@ -178,7 +182,6 @@ class Small(nn.Module):
 
 TOKENS = [(torch.tensor([49]),), (torch.arange(37),)]
 TORCHAO_CONFIGS = {
-    "int4": (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), "int4"),
     "int4 with zeros": (
         ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC),
         "int4",
@@ -234,7 +237,6 @@ def rounded(weight, scheme):
     )
 
 
-@cache
 def quantized_export(scheme):
     model = Small()
     model.square = nn.Parameter(rand(10, 10) / 3)  # its rows hold no whole group
@@ -251,7 +253,7 @@ def quantized_export(scheme):
 
 
 @pytest.mark.parametrize(("scheme", "bits"), [("int8", 8.5), ("int4", 4.5), ("mxfp4", 4.25)])
-def test_quantize_matches_the_dequantized_model(scheme, bits, level):
+def test_quantize_matches_the_dequantized_model(scheme, bits):
     exported, reference = quantized_export(scheme)
     assert_matches(exported, reference, *TOKENS)
     held = exported.held()

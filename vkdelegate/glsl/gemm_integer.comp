@@ -71,7 +71,7 @@ uint fragment_row(uint i) { return (gl_SubgroupID / 2 * 2 + i / 2) * FRAGMENT_M;
 uint fragment_column(uint i) { return (gl_SubgroupID % 2 * 2 + i % 2) * FRAGMENT_N; }
 
 void multiply_step() {
-    [[unroll]] for (uint pair = 0; pair < STEP_PAIRS; pair += FRAGMENT_K / 8) {
+    [[dont_unroll]] for (uint pair = 0; pair < STEP_PAIRS; pair += FRAGMENT_K / 8) {
         coopmat<int8_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA> lefts[2];
         coopmat<int8_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB> rights[2];
         [[unroll]] for (uint i = 0; i < 2; i++) {

@@ -123,7 +123,7 @@ def _layout(features: Features, matrix: Matrix, teams: int, rows: int) -> dict[s
     largest_group = group_size(features)
     room = features.max_shared_bytes - 16 * largest_group - 64
     most_chunks = room // (rows * (length // 4 | 1) * 20)
-    most_turns = 4 if matrix.format.bits > 4 else 2
+    most_turns = (4 if matrix.format.bits > 4 else 2) // (1 if rows <= 2 else 2)
 
     # Teams grow until one slab covers K or the device is full, as far as shared memory allows.
     team = min(power_of_two_above(chunks), 32)
