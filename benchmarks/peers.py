@@ -15,7 +15,7 @@ from benchmarks.workloads import MODELS, Built, Workload
 
 
 def time_cuda(workload: Workload, expected: Any) -> dict[str, float]:
-    if not torch.cuda.is_available():
+    if not torch.cuda.is_available() or workload.dynamic_shapes:
         return {}
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False

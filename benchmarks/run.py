@@ -5,8 +5,10 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -44,7 +46,7 @@ def prepare(index: int, root: Path, with_peers: bool) -> None:
     np.savez(folder / "arrays.npz", expected.numpy(), *[each.numpy() for each in inputs])
 
 
-def measure(workload: Workload, folder: Path, with_peers: bool) -> dict[str, Any]:
+def measure(workload: Workload, folder: Path) -> dict[str, Any]:
     expected, *arrays = np.load(folder / "arrays.npz").values()
     with vkdelegate.load(folder / "model.pte") as model:
         inputs = [model.to_device(each) for each in arrays] if workload.on_device else arrays
@@ -73,10 +75,21 @@ def measure(workload: Workload, folder: Path, with_peers: bool) -> dict[str, Any
         row |= startup.load_seconds(folder)
     if workload.dynamic_shapes:
         row |= startup.shape_milliseconds(folder)
-    elif with_peers:
-        row |= peers.time_cuda(workload, expected)
-        row |= peers.time_ncnn(workload, folder, arrays[0], expected)
     return row
+
+
+def measure_peers(workload: Workload, folder: Path) -> dict[str, float]:
+    expected, image, *_ = np.load(folder / "arrays.npz").values()
+    times: dict[str, float] = {}
+    for peer in (
+        partial(peers.time_cuda, workload, expected),
+        partial(peers.time_ncnn, workload, folder, image, expected),
+    ):
+        try:
+            times |= peer()
+        except RuntimeError as error:
+            print(f"{peer.func.__name__} failed on {workload.key}: {error}", file=sys.stderr)
+    return times
 
 
 def main() -> None:
@@ -100,12 +113,14 @@ def main() -> None:
         with ProcessPoolExecutor(os.cpu_count(), get_context("spawn")) as pool:
             for job in [pool.submit(prepare, at, root, options.peers) for at in missing]:
                 job.result()
-        rows = []
-        print(report.HEADER)
-        for workload in (WORKLOADS[at] for at in chosen):
-            rows.append(measure(workload, folder_of(workload, root), options.peers))
-            print(report.table_row(rows[-1]), flush=True)
-            options.json.write_text(json.dumps(rows, indent=1) + "\n")
+        # All of ours come first, so that a peer that crashes takes nothing with it.
+        rows: dict[int, dict[str, Any]] = {at: {} for at in chosen}
+        for measuring in (measure, measure_peers) if options.peers else (measure,):
+            print(report.HEADER)
+            for at, row in rows.items():
+                row |= measuring(WORKLOADS[at], folder_of(WORKLOADS[at], root))
+                print(report.table_row(row), flush=True)
+                options.json.write_text(json.dumps(list(rows.values()), indent=1) + "\n")
 
 
 if __name__ == "__main__":

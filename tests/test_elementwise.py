@@ -237,7 +237,7 @@ def test_choosing(baseline):
             whole.masked_fill(mask, 2.7),
             x.clamp(-1, 2),
             x.clamp(2, -1),
-            x.clamp(max=NAN),
+            x.clamp_max(NAN),  # torch 2.11's clamp(max=NAN) ignores the bound
             x.clamp(low, whole),
             whole.clamp(min=0.5),
         )

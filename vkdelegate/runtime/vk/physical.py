@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -73,10 +74,8 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     families = listing(
         "VkQueueFamilyProperties", lib.vkGetPhysicalDeviceQueueFamilyProperties, handle
     )
-    computing = [
-        at for at, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
-    ]
-    if version < (1, 1) or not computing:
+    family = _queue_family(families)
+    if version < (1, 1) or family is None:
         return None
 
     offered = listing(
@@ -122,7 +121,7 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         ),
         handle=handle,
         extensions=extensions,
-        queue_family=computing[0],
+        queue_family=family,
         memory_types=tuple(
             MemoryType(entry.propertyFlags, entry.heapIndex, heaps[entry.heapIndex].size)
             for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
@@ -130,9 +129,19 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         most_allocations=limits.maxMemoryAllocationCount,
         cache_id=f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-"
         + bytes(properties.pipelineCacheUUID).hex(),
-        timestamp_bits=families[computing[0]].timestampValidBits,
+        timestamp_bits=families[family].timestampValidBits,
         timestamp_nanoseconds=limits.timestampPeriod,
     )
+
+
+def _queue_family(families: Sequence[Any]) -> int | None:
+    """One without graphics if possible: on the others, NVIDIA keeps back most shared memory."""
+    ranked = [
+        (not family.timestampValidBits, family.queueFlags & vk.VK_QUEUE_GRAPHICS_BIT, index)
+        for index, family in enumerate(families)
+        if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
+    ]
+    return min(ranked)[-1] if ranked else None
 
 
 def _properties(handle: Handle, struct: str) -> Any:
