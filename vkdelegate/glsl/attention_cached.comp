@@ -10,10 +10,10 @@
 #include "lib/common.glsl"
 
 layout(push_constant) uniform Parameters {
-    uint rows, queries, heads, heads_per_key_head, capacity, window;
+    uint rows, queries, capacity, window;
     float scale;
     uint cache_offset;
-    uint chain[24];
+    uint chain[26];
 } p;
 
 OUTPUT(0, cache)  // [batch, key head, key or value, capacity, WIDTH]
@@ -22,7 +22,9 @@ OUTPUT(0, cache)  // [batch, key head, key or value, capacity, WIDTH]
 
 layout(constant_id = 0) const uint WIDTH = 64;
 layout(constant_id = 1) const uint SPLITS = 1;
-layout(constant_id = 2) const bool APPENDS = false;
+layout(constant_id = 2) const bool APPENDS = false;  // implies one query
+layout(constant_id = 3) const uint HEADS = 1;
+layout(constant_id = 4) const uint HEADS_PER_KEY_HEAD = 1;
 
 #define Partial vec4
 bool seeking_maximum;
@@ -89,15 +91,16 @@ void main() {
     for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch4(row, at * 4, PARTS * WIDTH, 0);
     barrier();
 
-    uint head = row % p.heads, query = row / p.heads % p.queries, batch = row / p.heads / p.queries;
-    key_start = p.cache_offset + (batch * p.heads + head) / p.heads_per_key_head * 2 * p.capacity * WIDTH;
+    uint queries = APPENDS ? 1 : p.queries;
+    uint head = row % HEADS, query = row / HEADS % queries, batch = row / HEADS / queries;
+    key_start = p.cache_offset + (batch * HEADS + head) / HEADS_PER_KEY_HEAD * 2 * p.capacity * WIDTH;
     value_start = key_start + p.capacity * WIDTH;
     quad = min(invocation_index() % TEAMS, QUADS - 1);
     bool has_room = given[FILLED].x > 0, leads = team_member() == 0 && invocation_index() < QUADS;
     uint position = has_room ? uint(given[FILLED].x) - 1 + query : 0;
 
     if (APPENDS && split == 0 && leads) {
-        if (has_room && head % p.heads_per_key_head == 0) {
+        if (has_room && head % HEADS_PER_KEY_HEAD == 0) {
             vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad];
             cache_store4(key_start + position * WIDTH + quad * 4, key.x, key.y, key.z, key.w);
             cache_store4(value_start + position * WIDTH + quad * 4, value.x, value.y, value.z, value.w);

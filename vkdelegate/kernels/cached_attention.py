@@ -64,16 +64,9 @@ def attend(
         with_subgroups("attention_cached", features),
         rows * splits,
         {"GROUP_SIZE": size, "TEAM_SIZE": size // teams, "INTERLEAVED": True}
-        | {"WIDTH": width, "SPLITS": splits, "APPENDS": appends},
-        pushed(
-            rows=rows,
-            queries=queries,
-            heads=heads,
-            heads_per_key_head=heads // key_heads,
-            capacity=capacity,
-            window=most_keys,
-            scale=scale,
-        ),
+        | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
+        | {"SPLITS": splits, "APPENDS": appends},
+        pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=scale),
         outputs={"cache": cache},
         source=builder.source(given, given.shape, 4, reserved=2),
         sink=sink_into(result, 4),

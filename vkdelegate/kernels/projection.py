@@ -123,14 +123,14 @@ def _layout(features: Features, matrix: Matrix, teams: int, rows: int) -> dict[s
     largest_group = group_size(features)
     room = features.max_shared_bytes - 16 * largest_group - 64
     most_chunks = room // (rows * (length // 4 | 1) * 20)
-    most_turns = (4 if matrix.format.bits > 4 else 2) // (1 if rows <= 2 else 2)
+    most_turns = 1 if matrix.format.bits == 4 else 4 if rows <= 2 else 2
 
     # Teams grow until one slab covers K or the device is full, as far as shared memory allows.
     team = min(power_of_two_above(chunks), 32)
-    while team * most_turns < chunks and team * teams < wanted and team < largest_group:
+    while team * most_turns < chunks and 4 * team * teams <= wanted and team < largest_group:
         team *= 2
     while team > most_chunks:
         team //= 2
-    size = largest_group if 2 * team * teams >= wanted else max(team, group_size(features, 128))
+    size = largest_group if 8 * team * teams >= wanted else max(team, group_size(features, 128))
     turns = min(ceil_div(chunks, team), most_turns, most_chunks // team)
     return {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}

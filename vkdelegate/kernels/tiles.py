@@ -49,12 +49,10 @@ class Costs(NamedTuple):
 # These tiles and costs are what `benchmarks/tune.py` finds on NVIDIA's Hopper GPUs.
 # Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
 COOPERATIVE_TILES = (
-    Tile(128, 256, 32, 2, 4),
-    Tile(128, 128, 64, 2, 4),
-    Tile(64, 64, 128, 2, 2, 2),
-    Tile(64, 64, 64, 2, 2),
-    Tile(64, 32, 32, 4, 1),
-    Tile(32, 32, 128, 2, 1, 4),
+    Tile(128, 128, 64, 2, 2),
+    Tile(64, 64, 32, 2, 2),
+    Tile(32, 64, 128, 1, 2, 2),
+    Tile(32, 32, 64, 2, 2),
     Tile(32, 32, 256, 1, 1, 8),
     Tile(16, 32, 256, 1, 1, 8),
 )
@@ -64,8 +62,8 @@ PORTABLE_TILES = (
     Tile(64, 32, 32, 16, 8),
     Tile(32, 32, 32, 16, 8),
 )
-_COOPERATIVE_COSTS = Costs(0.52, 0.92, 0.008, 0.32, 0.104, 0.6)
-_PORTABLE_COSTS = Costs(0.48, 0.57, 0.01, 5.2, 0.116, 0.15)
+_COOPERATIVE_COSTS = Costs(0.5, 0.63, 0.0094, 0.28, 0.117, 0.55)
+_PORTABLE_COSTS = Costs(0.44, 0.9, 0.0137, 5.07, 0.11, 0.11)
 _DISPATCH_MICROSECONDS = 3.0
 _CORE_REGISTERS = 65536
 _LINE_BYTES = 128
@@ -139,20 +137,18 @@ def choose(
         if splits == 1
         or (splits * tile.k <= problem.k and splits * tile.count(problem) <= 4 * features.cores)
     ]
-    return min(
-        options,
-        key=lambda option: _microseconds(problem, *option, features, cooperative, b_is_k_by_n),
-    )
+    times = [_microseconds(problem, each, features, cooperative, b_is_k_by_n) for each in options]
+    return options[times.index(min(times))]
 
 
 def _microseconds(
     problem: Problem,
-    tile: Tile,
-    splits: int,
+    option: tuple[Tile, int],
     features: Features,
     cooperative: bool,
     b_is_k_by_n: bool,
 ) -> float:
+    tile, splits = option
     costs, element_bytes = (_COOPERATIVE_COSTS, 2) if cooperative else (_PORTABLE_COSTS, 4)
     steps = ceil_div(ceil_div(problem.k, splits), tile.k)
     groups = ceil_div(tile.count(problem) * splits, features.cores)  # on the busiest core
@@ -171,8 +167,7 @@ def _microseconds(
 
 
 def _resident_groups(tile: Tile, features: Features, cooperative: bool) -> int:
-    """How many a core holds. Together they get no more shared memory than one may ask for."""
+    """How many fit in a core's registers, roughly."""
     invocations = tile.workers * (features.subgroup_size if cooperative else 1)
     registers = 64 * invocations + 3 * tile.m * tile.n * tile.workers_k // 2
-    shared_bytes = (tile.m + tile.n) * (2 * (tile.k + 8) if cooperative else 4 * tile.k)
-    return max(1, min(features.max_shared_bytes // shared_bytes, _CORE_REGISTERS // registers))
+    return max(1, _CORE_REGISTERS // registers)
