@@ -117,10 +117,18 @@ def main() -> None:
         rows: dict[int, dict[str, Any]] = {at: {} for at in chosen}
         for measuring in (measure, measure_peers) if options.peers else (measure,):
             print(report.HEADER)
-            for at, row in rows.items():
-                row |= measuring(WORKLOADS[at], folder_of(WORKLOADS[at], root))
-                print(report.table_row(row), flush=True)
-                options.json.write_text(json.dumps(list(rows.values()), indent=1) + "\n")
+            for at in list(rows):
+                try:
+                    rows[at] |= measuring(WORKLOADS[at], folder_of(WORKLOADS[at], root))
+                except (SystemExit, vkdelegate.Error) as failure:
+                    print(failure, file=sys.stderr)
+                    del rows[at]
+                    continue
+                print(report.table_row(rows[at]), flush=True)
+                done = [row for row in rows.values() if row]
+                options.json.write_text(json.dumps(done, indent=1) + "\n")
+    if failed := [WORKLOADS[at].key for at in chosen if at not in rows]:
+        raise SystemExit(f"These failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":
