@@ -95,7 +95,7 @@ def test_attention_that_was_cut_up_is_whole_again():
     model = Wrap(forward, table=nn.Embedding(50, 32), norm=nn.LayerNorm(32), **layers)
     calls = [(torch.randint(50, (1, n)), (torch.arange(n) != 1).long()[None]) for n in (6, 12, 3)]
     sizes = [{1: torch.export.Dim("length", min=2, max=12)}] * 2
-    data = theirs(model, *calls[0], dynamic_shapes=(tuple(sizes),))
+    data = theirs(model, *calls[0], dynamic_shapes=(tuple(sizes),), block=[ops.edge.aten.any.dim])
     assert "aten::any.out" in instructions(data)
     ours = vkdelegate.export(model, calls[0], dynamic_shapes=(tuple(sizes),))
     assert check(data, model, *calls) == check(ours, model, *calls)
@@ -108,6 +108,7 @@ def test_what_the_format_loses_is_restored():
         return (
             F.hardshrink(x.clamp(0.0, 1.0)).softmax(1).sum(0),  # which stores dimensions as floats
             (wide + 1, narrow * narrow, wide.clamp(2.0, 3.0), x.argmax(1)),
+            torch.ops.aten.mul.Scalar(narrow, 2.0),
             (torch.full((2,), 1.0) + x[:, 0], (x > 0).sum(1, dtype=torch.float32)),
             (x[:, wide % 3].view(4).log1p().relu(), *x.topk(2), torch.ones(2, dtype=torch.int32)),
         )
@@ -147,7 +148,8 @@ def test_the_other_fused_operators():
     def forward(self, x, y, angles):
         rotated = HfRotaryEmbeddingPattern()(x, y, self.cos[1:4], self.sin[1:4])
         pairs = torch.ops.et_vk.apply_rotary_emb_interleaved(x[0], angles)
-        return rotated, pairs, torch.ops.et_vk.sdpa(x, y, y, angles[:, :2], 0.3)
+        gated = x * x.sigmoid() * y  # fused from executorch 1.6 on
+        return rotated, pairs, gated, torch.ops.et_vk.sdpa(x, y, y, angles[:, :2], 0.3)
 
     model = Wrap(forward, cos=torch.randn(5, 6), sin=torch.randn(5, 6))
     inputs = torch.randn(1, 3, 2, 8), torch.randn(1, 3, 2, 8), torch.randn(2, 8)

@@ -88,12 +88,19 @@ def _primitive(operator: str) -> str | None:
 def _delegate(method: pte.Method, instruction: pte.DelegateCall) -> Call:
     blob, args = wire.read_blob(instruction.blob), instruction.args
     declared = [blob.values[index] for index in blob.inputs + blob.outputs]
-    ranks = [len(v.shape) if isinstance(v, wire.Tensor) else None for v in declared]
     given = [method.values[index] for index in args]
-    if ranks != [len(v.shape) if isinstance(v, pte.Tensor) else None for v in given]:
+    if len(given) != len(declared) or not all(map(_fits, given, declared)):
         raise UnsupportedError(
             f"{method.name!r} calls its Vulkan delegate with other arguments than that declares. "
-            "ExecuTorch's Vulkan backend writes such files for models that change their buffers: "
-            "export with its option alias_buffer_mutations, or with vkdelegate.export."
+            "ExecuTorch's Vulkan backend writes such files if a model changes its buffers and "
+            "alias_buffer_mutations is off, and before 1.6 for unused inputs and repeated results. "
+            "Export the model with vkdelegate.export."
         )
     return Call(blob, args[: len(blob.inputs)], args[len(blob.inputs) :])
+
+
+def _fits(given: pte.Value, declared: wire.Value) -> bool:
+    if not (isinstance(given, pte.Tensor) and isinstance(declared, wire.Tensor)):
+        return isinstance(declared, wire.SymInt) and not isinstance(given, pte.Tensor)
+    same_rank = len(given.shape) == len(declared.shape)
+    return same_rank if given.dynamic else given.shape == declared.shape

@@ -99,7 +99,7 @@ def _with_type(site: Site, *args: Any) -> tuple[Ref, ...]:
     return site.as_written(*args[: TYPE_POSITIONS[site.op]], None if is_implied else dtype)
 
 
-@rule("aten.clamp", "aten.pow.Tensor_Scalar")
+@rule("aten.clamp", "aten.mul.Scalar", "aten.pow.Tensor_Scalar")
 def _promoting(site: Site, x: Ref, *numbers: Any) -> tuple[Ref, ...]:
     """The file does not tell 2.0 from 2."""
     return site.as_written(site.writer.cast(x, site.types[0]), *numbers)
@@ -140,6 +140,11 @@ def _hardshrink(site: Site, x: Ref, limit: float) -> Ref:
     writer = site.writer
     is_small = writer.aten("le.Scalar", writer.aten("abs", x), limit, dtype=DType.BOOL)
     return writer.aten("masked_fill.Scalar", x, is_small, 0)
+
+
+@rule("et_vk.swiglu")
+def _swiglu(site: Site, gate: Ref, up: Ref) -> Ref:
+    return site.writer.aten("mul.Tensor", site.writer.aten("silu", gate), up)
 
 
 @rule("et_vk.conv_with_clamp")
