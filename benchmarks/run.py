@@ -38,12 +38,12 @@ def prepare(index: int, root: Path, with_peers: bool) -> None:
     module, inputs = workload.build()
     options = {"precision": workload.precision, "dynamic_shapes": workload.dynamic_shapes}
     vkdelegate.export(module, inputs, folder / "model.pte", **options)
-    if with_peers:
-        peers.convert_for_ncnn(workload, (module, inputs), folder)
     expected = module.float()(
         *[each.float() if each.is_floating_point() else each for each in inputs]
     )
     np.savez(folder / "arrays.npz", expected.numpy(), *[each.numpy() for each in inputs])
+    if with_peers:
+        peers.convert_for_ncnn(workload, (module, inputs), folder)
 
 
 def measure(workload: Workload, folder: Path) -> dict[str, Any]:
