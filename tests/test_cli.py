@@ -38,6 +38,7 @@ def command(model_bytes, tmp_path, monkeypatch, capsys):
     np.save("x.npy", X)
     np.save("ids.npy", IDS)
     np.save("untidy.npy", np.asfortranarray(X.astype(">f8")))
+    torch.save(torch.from_numpy(X), "torch.pt")
     np.save("wide.npy", IDS.astype("int64"))
     np.save("huge.npy", np.array([1, 2, 2**40]))
     np.save("objects.npy", np.array([None]))
@@ -102,6 +103,7 @@ def test_random_inputs_follow_the_seed(command):
         ("m.pte x.npy", "No value is given for ids. The model takes x: float32[1..4, 3]"),
         ("m.pte x.npy 2 ids.npy x.npy", "Got 4 inputs"),
         ("m.pte x.npy 3 ids.npy", "fixed to 2"),
+        ("m.pte torch.pt ids.npy", "no NumPy arrays"),
         ("m.pte y=x.npy", "no input 'y'"),
         ("m.pte named.npz x=x.npy", "given twice"),
         ("m.pte ids.npy x.npy", "must be float32, but got int32"),
