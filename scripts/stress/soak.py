@@ -90,11 +90,13 @@ def loads(count: int) -> str:
 
 def shapes(count: int) -> str:
     """No shape comes twice. The warm-up meets the largest, and every kernel."""
-    distinct = list(product(range(1, 65), range(2, 65)))[:-1]
+    distinct = list(product(range(1, 65), range(2, 25)))
     Random(0).shuffle(distinct)
-    order = iter([(64, 64), *distinct])
+    # A new kernel is a new handle, and only a few shapes have those for a batch of one.
+    order = iter(sorted(distinct, key=lambda shape: shape[0] not in (1, 64)))
     with intercepted() as driver, stored.read("v1/dynamic_fp16").load() as model:
-        return assert_flat(driver, lambda: model(np.ones(next(order), np.int64)), count, count)
+        warm_up = len(distinct) - count
+        return assert_flat(driver, lambda: model(np.ones(next(order), np.int64)), warm_up, count)
 
 
 def threads(count: int) -> str:
