@@ -24,6 +24,7 @@ LAYOUTS = (
     *((256, 8, 2), (256, 16, 2), (256, 32, 1), (256, 32, 2), (256, 32, 4), (256, 64, 1)),
     *((256, 128, 1), (512, 32, 1), (512, 32, 2), (512, 64, 1)),
 )
+_SHARED_BYTES_PER_CHUNK = 180  # at most, which is for codes of four bits
 
 
 def forcing(size: int, team: int, most_turns: int) -> Any:
@@ -49,9 +50,12 @@ def tune(key: str, stem: Path) -> None:
                     results[kernel][label] = float(np.median(times))
 
         record("chosen")
-        for layout in LAYOUTS:
-            with forcing(*layout):
-                record("/".join(map(str, layout)))
+        features = model._loaded.device.features
+        for size, team, turns in LAYOUTS:
+            shared_bytes = team * turns * _SHARED_BYTES_PER_CHUNK + 16 * size + 64
+            if size <= features.max_invocations and shared_bytes <= features.max_shared_bytes:
+                with forcing(size, team, turns):
+                    record(f"{size}/{team}/{turns}")
     for kernel, times in results.items():
         ranked = sorted(times.items(), key=lambda item: item[1])
         print(f"{key}: {kernel}\n  " + "  ".join(f"{name} {us:.1f}" for name, us in ranked))
