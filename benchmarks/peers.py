@@ -75,7 +75,7 @@ def convert_for_ncnn(workload: Workload, built: Built, folder: Path) -> None:
     subprocess.run(command, cwd=folder, capture_output=True, check=False)
 
 
-def time_ncnn(workload: Workload, folder: Path, image: Any, expected: Any) -> dict[str, float]:
+def time_ncnn(workload: Workload, folder: Path, image: Any, expected: Any) -> dict[str, Any]:
     if not (folder / "traced.ncnn.bin").exists() or not importlib.util.find_spec("ncnn"):
         return {}
     import ncnn
@@ -95,7 +95,8 @@ def time_ncnn(workload: Workload, folder: Path, image: Any, expected: Any) -> di
                 extractor.input("in0", ncnn.Mat(image[0]))
                 return np.array(extractor.extract("out0")[1])
 
+        error = relative_error(call(), expected)
         return {
-            "ncnn_error": relative_error(call(), expected),
+            "ncnn_error": error if np.isfinite(error) else None,
             "ncnn_ms": median_milliseconds(call),
         }

@@ -21,12 +21,14 @@ HEADER = (
 )
 
 _CHARTED = ("ResNet-18", "ResNet-50", "MobileNetV2", "MiniLM-L6", "ViT-B/16")
-_COLOURS = ("#d9480f", "#5c7cfa", "#91a7ff", "#868e96")
+_COLOURS = {"ms": "#d9480f", "cuda_graph_ms": "#5c7cfa", "cuda_eager_ms": "#91a7ff"}
 _WIDTH, _LEFT, _BAR, _GAP = 720, 110, 15, 14
 
 
 def table_row(row: dict[str, Any]) -> str:
     times = [f"{row[key]:.3f}" if key in row else "" for key in SERIES]
+    if row.get("ncnn_error", 0) is None:
+        times[-1] += ", gives NaN"
     work, unit = (row["flops"], "TFLOP/s") if row["flops"] else (row["moved_bytes"], "TB/s")
     rate = f"{work / row['ms'] / 1e9:.3g} {unit}" if work else ""
     cells = [row["name"], row["precision"], *times, rate, f"{row['error']:.0e}"]
@@ -35,19 +37,21 @@ def table_row(row: dict[str, Any]) -> str:
 
 def chart(rows: list[dict[str, Any]]) -> str:
     rows = [row for row in rows if row["name"] in _CHARTED and row["precision"] == "fp16"]
-    longest = max(row.get(key, 0) for row in rows for key in SERIES)
+    longest = max(row.get(key, 0) for row in rows for key in _COLOURS)
     title = f"Milliseconds per call at batch 1 in fp16, host to host, on {rows[0]['device']}"
     parts, y = [_element("text", title, x=_LEFT, y=20, font_weight="bold")], 34
     for row in rows:
         parts.append(_element("text", row["name"], x=_LEFT - 8, y=y + 11, text_anchor="end"))
-        for (key, label), colour in zip(SERIES.items(), _COLOURS, strict=True):
+        for key, colour in _COLOURS.items():
             if key in row:
                 length = round(row[key] / longest * (_WIDTH - _LEFT - 130))
                 parts.append(
                     _element("rect", x=_LEFT, y=y, width=length, height=_BAR - 2, fill=colour)
                 )
                 parts.append(
-                    _element("text", f"{row[key]:.2f} {label}", x=_LEFT + length + 5, y=y + 11)
+                    _element(
+                        "text", f"{row[key]:.2f} {SERIES[key]}", x=_LEFT + length + 5, y=y + 11
+                    )
                 )
                 y += _BAR
         y += _GAP

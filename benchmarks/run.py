@@ -78,9 +78,9 @@ def measure(workload: Workload, folder: Path) -> dict[str, Any]:
     return row
 
 
-def measure_peers(workload: Workload, folder: Path) -> dict[str, float]:
+def measure_peers(workload: Workload, folder: Path) -> dict[str, Any]:
     expected, image, *_ = np.load(folder / "arrays.npz").values()
-    times: dict[str, float] = {}
+    times: dict[str, Any] = {}
     for peer in (
         partial(peers.time_cuda, workload, expected),
         partial(peers.time_ncnn, workload, folder, image, expected),

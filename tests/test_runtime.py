@@ -126,3 +126,17 @@ def test_validation_sees_a_missing_barrier(monkeypatch):
     messages = instance.validation_messages.copy()
     instance.validation_messages.clear()
     assert bool(messages) == instance.is_validating()
+
+
+def test_a_small_model_grows_once_so_that_its_recordings_last():
+    class Rows(nn.Module):
+        def forward(self, x):
+            return x.softmax(0).softmax(1)
+
+    sizes = [{0: torch.export.Dim("rows", max=4096)}]
+    model = vkdelegate.load(vkdelegate.export(Rows(), rand(4, 8), dynamic_shapes=sizes))
+    with model._loaded.watching() as calls:
+        for rows in (4, 64, 512, 4096):
+            model(rand(rows, 8))
+    plans = calls[0][0]._plans.values()
+    assert [len(plan.recordings) for plan in plans] == [0, 1, 1, 1]

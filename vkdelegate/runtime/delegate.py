@@ -23,6 +23,8 @@ from vkdelegate.runtime.weights import Weights
 
 _MOST_PLANS = 128
 _MOST_RECORDINGS = 8  # for each plan; they differ in where the caller's device tensors lie
+# Growing makes every plan record again, so a small model does it in one go.
+_LEAST_GROWN_ARENA_BYTES, _LEAST_GROWN_HOST_BYTES = 8 << 20, 2 << 20
 
 
 class Timing(NamedTuple):
@@ -152,7 +154,10 @@ class Delegate:
         sizes = [max(pair) for pair in zip_longest(needed, held, fillvalue=0)]
         if self._host is not None and self._host.size >= plan.host_bytes and sizes == held:
             return self._arenas, self._host
-        host_bytes = max(plan.host_bytes, self._host.size if self._host else 0)
+        host_bytes = plan.host_bytes
+        if self._host is not None:
+            host_bytes = max(host_bytes, self._host.size, _LEAST_GROWN_HOST_BYTES)
+            sizes = [max(size, _LEAST_GROWN_ARENA_BYTES) for size in sizes]
         self._give_up_room()  # first: the old and the new may not fit side by side
         memory = self._weights.device.memory
         arenas = memory.allocate_all(sizes, "The model's activations")
