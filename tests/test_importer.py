@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -124,7 +125,7 @@ def test_views_that_executorch_leaves_out():
     check(data, model, [x])
 
 
-def test_the_parts_of_a_language_model():
+def test_the_parts_of_a_language_model(monkeypatch):
     def forward(self, x, position):
         start, length = position[0].item(), x.shape[1]
         torch._check(start >= 0)
@@ -142,6 +143,15 @@ def test_the_parts_of_a_language_model():
     data = theirs(model, *calls[0])
     assert operators(data) >= {"et_vk.rms_norm", "et_vk.apply_rotary_emb", "sdpa_with_kv_cache"}
     check(data, model, *calls)
+
+    def read_twice(*arguments):
+        blob = read(*arguments)
+        return replace(blob, calls=[*blob.calls, *[c for c in blob.calls if "kv_cache" in c.op]])
+
+    read = wire.read_blob
+    monkeypatch.setattr(wire, "read_blob", read_twice)
+    with pytest.raises(vkdelegate.UnsupportedError, match="something else reads"):
+        vkdelegate.load(data)
 
 
 def test_the_other_fused_operators():

@@ -140,3 +140,13 @@ def test_a_small_model_grows_once_so_that_its_recordings_last():
             model(rand(rows, 8))
     plans = calls[0][0]._plans.values()
     assert [len(plan.recordings) for plan in plans] == [0, 1, 1, 1]
+
+
+def test_chains_that_differ_only_in_how_far_they_gather_do_not_share_a_routine():
+    for length in (10, 1000):
+        check(lambda x: x.topk(3), torch.arange(float(length)))
+
+
+def test_two_views_of_one_weight_are_packed_apart():
+    weight = rand(6, 6)
+    check(lambda x: [x @ weight[row : row + 1].expand(6, 6) for row in (0, 1)], rand(5, 6))

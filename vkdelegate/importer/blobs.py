@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -40,6 +41,17 @@ def require_covered(blobs: Iterable[wire.Blob]) -> None:
         )
 
 
+def _require_private_caches(blob: wire.Blob) -> None:
+    """Each attention call gets a cache of its own, whose contents no other reader would see."""
+    readers = Counter(index for call in blob.calls for index in call.args)
+    readers.update(blob.outputs)
+    for call in blob.calls:
+        if call.op.endswith("sdpa_with_kv_cache") and any(readers[at] > 1 for at in call.args[3:5]):
+            raise UnsupportedError(
+                f"vkdelegate cannot import {call.op} with a cache that something else reads too."
+            )
+
+
 def _widened(dtype: DType, half: bool) -> DType:
     """Undoes the narrowing that `downcast_64_bit` and `force_fp16` have done."""
     if dtype is DType.FLOAT16 and half:
@@ -70,6 +82,7 @@ class BlobTranslator:
             if is_tensor != writer.is_tensor(given):
                 raise damaged("it is given a number for a tensor, or the reverse")
             self._known[index] = writer.cast(given, self._dtype(index)) if is_tensor else given
+        _require_private_caches(blob)
         for call in blob.calls:
             self._translate(call)
         for index, state in self._state.items():

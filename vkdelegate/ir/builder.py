@@ -176,7 +176,7 @@ class Builder:
             return recipe(self, *arguments)
         key = (
             recipe,
-            *[(a.storage, a.shape, a.strides) if isinstance(a, Tensor) else a for a in arguments],
+            *[each.identity if isinstance(each, Tensor) else each for each in arguments],
         )
         if key not in self.prepacks.results:
             once = Builder(self.features, self.prepacks)

@@ -84,9 +84,7 @@ class LinkedChains:
         for each in chain.code:
             if view := each.view:
                 name = view.storage and self.binding(each, view)
-                code.append(
-                    (*each[:3], name, self.offset(each, view), view.offset % 4, view.strides)
-                )
+                code.append((*each[:3], name, self.offset(each, view), view[1:]))
             else:
                 code.append((*each[:3], repr(each.number)))  # 0.0 and -0.0 are equal
         return chain.shape, chain.row_rank, tuple(code)

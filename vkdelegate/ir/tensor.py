@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from math import prod
@@ -85,6 +85,11 @@ class Tensor(Expr):
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, shape={self.shape}, strides={self.strides})"
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for the same view of the same memory."""
+        return self.storage, self.dtype, self.shape, self.strides, self.offset
 
     @property
     def rank(self) -> int:
