@@ -1,5 +1,6 @@
 import gc
 import os
+from array import array
 from collections import deque
 from dataclasses import replace
 
@@ -13,10 +14,13 @@ os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC",
 # The layer would go silent about a rule after its tenth breach.
 os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
+from vkdelegate.glsl.link import Program
 from vkdelegate.ir.features import LEVELS
 from vkdelegate.runtime.vk.commands import Commands
 from vkdelegate.runtime.vk.device import Device, open_device
 from vkdelegate.runtime.vk.instance import validation_messages
+
+LOOP_MERGE, UNROLL, DONT_UNROLL = 246, 1, 2  # in SPIR-V
 
 
 def pytest_addoption(parser):
@@ -61,6 +65,24 @@ def with_nan(device):
         return allocation
 
     return allocate_filled
+
+
+@pytest.fixture(scope="session", autouse=True)
+def rolled_loops():
+    """Halves the time that lavapipe takes to compile. Unrolling is only a hint."""
+    device, spirv = open_device().physical, Program.spirv
+
+    def without_unrolling(program):
+        words, at = array("I", spirv(program)), 5
+        while at < len(words):
+            if words[at] & 0xFFFF == LOOP_MERGE and words[at + 3] == UNROLL:
+                words[at + 3] = DONT_UNROLL
+            at += words[at] >> 16
+        return words.tobytes()
+
+    # A lavapipe too old for cooperative matrices ends a shader's loops after 65,535 turns in all.
+    if device.kind == "software" and device.features.fragment:
+        Program.spirv = without_unrolling
 
 
 @pytest.fixture(autouse=True)

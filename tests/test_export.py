@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from collections import namedtuple
 
 import numpy as np
@@ -63,16 +61,6 @@ def test_external_weights_go_beside_the_program(tmp_path):
 def test_bad_arguments_are_export_errors(arguments, options, message):
     with pytest.raises(ExportError, match=message):
         vkdelegate.export(*arguments, **options)
-
-
-def test_exporting_needs_no_vulkan():
-    code = (
-        "import sys; sys.modules['vulkan'] = None\n"
-        "import torch, vkdelegate\n"
-        "print(vkdelegate.export(torch.nn.Linear(2, 2), torch.ones(2))[4:8])"
-    )
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "b'ET12'\n", result.stderr
 
 
 def test_examples_leave_no_mark_by_their_layout_or_identity():

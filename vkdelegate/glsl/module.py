@@ -26,8 +26,6 @@ class Op(IntEnum):
     TYPE_INT = 21
     TYPE_FLOAT = 22
     TYPE_VECTOR = 23
-    TYPE_ARRAY = 28
-    TYPE_STRUCT = 30
     TYPE_POINTER = 32
     CONSTANT = 43
     FUNCTION = 54
