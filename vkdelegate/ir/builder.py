@@ -9,16 +9,7 @@ from typing import Any
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
-from vkdelegate.ir.chain import (
-    CHECK,
-    STORE,
-    Chain,
-    Instruction,
-    View,
-    anywhere_in,
-    flatten,
-    view_of,
-)
+from vkdelegate.ir.chain import Chain, Flattened
 from vkdelegate.ir.expr import (
     Call,
     Expr,
@@ -32,6 +23,7 @@ from vkdelegate.ir.expr import (
     where,
 )
 from vkdelegate.ir.features import Features
+from vkdelegate.ir.form import CHECK, View
 from vkdelegate.ir.step import MAX_OPERANDS, POINTWISE, Step
 from vkdelegate.ir.tensor import Place, Storage, Tensor, dense_strides
 
@@ -97,26 +89,23 @@ class Builder:
 
     def write(self, target: Tensor, value: Operand) -> None:
         """Converts and broadcasts `value` into `target`, a view of a tensor still being built."""
-        self._store(view_of(target, target.shape), target.shape, cast(value, target.dtype))
+        self._store(target, target.shape, cast(value, target.dtype))
 
     def put(self, target: Tensor, indices: Sequence[Operand], value: Operand) -> None:
         """Stores at computed indices, which must be in range. No two stores may meet."""
         roots = cast(value, target.dtype), _distance(target, indices)
         shape = broadcast_shapes(root.shape for root in roots)
-        self._store(anywhere_in(target, shape), shape, *roots)
+        self._store(target, shape, *roots)
 
-    def _store(self, target: View, shape: Shape, *roots: Expr) -> None:
-        code, places = self._flatten(shape, roots, reserved=1)
-        code.append(
-            Instruction(STORE, roots[0].is_float, tuple(len(code) - at for at in places), target)
-        )
+    def _store(self, target: Tensor, shape: Shape, *roots: Expr) -> None:
+        whole = self._flatten(shape, roots, reserved=1).storing(target)
         if 0 not in shape:
-            for (chain,) in self.pieces(len(shape), Chain(shape, 0, code)):
-                self.add(Step(POINTWISE, sink=chain.ordered_like(chain.target)))
+            for (chain,) in self.pieces(len(shape), whole):
+                self.add(Step(POINTWISE, sink=chain.ordered_like(chain.form.target)))
 
     def source(self, value: Expr, shape: Shape, row_rank: int, reserved: int = 1) -> Chain:
         """The chain through which a kernel reads `value`, leaving it `reserved` other bindings."""
-        return Chain(shape, row_rank, self._flatten(shape, (value,), reserved)[0])
+        return self._flatten(shape, (value,), reserved).source(row_rank)
 
     def take(self, tensor: Tensor, indices: Sequence[Operand]) -> Expr:
         """The elements at computed indices, one per dimension, which must be in range."""
@@ -195,13 +184,7 @@ class Builder:
         return not large or all(end - start <= limit for start, end in large)
 
     def oversized_view(self, chain: Chain) -> View | None:
-        limit = self.features.max_binding_bytes
-        for view in chain.views():
-            if view.storage and view.storage.byte_size > limit:
-                start, end = view.window(chain.shape)
-                if end - start > limit:
-                    return view
-        return None
+        return chain.oversized_view(self.features.max_binding_bytes)
 
     def pieces(self, rank: int, *chains: Chain) -> Iterator[tuple[Chain, ...]]:
         """Cuts chains along their first `rank` dimensions until every view fits a binding."""
@@ -224,20 +207,19 @@ class Builder:
             f"one piece of its work spans more than the device's {limit} MiB binding"
         )
 
-    def _flatten(
-        self, shape: Shape, roots: Sequence[Expr], reserved: int
-    ) -> tuple[list[Instruction], list[int]]:
+    def _flatten(self, shape: Shape, roots: Sequence[Expr], reserved: int) -> Flattened:
         limit = min(self.features.max_buffers - reserved, MAX_OPERANDS)
-        code, places = flatten(shape, *roots)
+        flat = Flattened(shape, roots)
+        code = flat.code
         if len(code) <= limit or sum(bool(e.view) or e.function == CHECK for e in code) <= limit:
-            return code, places
+            return flat
         parts, needs = _Spiller(self, limit).together(roots)
         if len(needs) <= limit:
-            return flatten(shape, *parts)
+            return Flattened(shape, parts)
         if reserved == 1:
             raise UnsupportedError("it reads more tensors than the device can bind at once")
         # A kernel may have too few bindings left for even one call, which then runs by itself.
-        return flatten(shape, *[self.compute(part, _widest(part)) for part in parts])
+        return Flattened(shape, [self.compute(part, _widest(part)) for part in parts])
 
 
 def halves(size: int) -> tuple[tuple[int, int], tuple[int, int]]:

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from math import prod
 
-from vkdelegate.ir.chain import CHECK, Chain, View
+from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.features import Features
+from vkdelegate.ir.form import Form, View
 from vkdelegate.ir.splice import is_dense, splice
 from vkdelegate.ir.step import POINTWISE, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage
 
-_MAX_INSTRUCTIONS = 400
 _FREE_RECOMPUTATION = 1 << 22  # instructions that run in about the time that a dispatch costs
 _FREE_SCATTERED_ACCESS = 1 << 13  # elements that may be accessed in a slow pattern
 
@@ -55,10 +55,9 @@ class _Fuser:
             self._readers[storage].add(position)
 
     def _merge(self, position: int, step: Step) -> bool:
-        if not step.sink or step.outputs or len(step.sink.code[-1].arguments) > 1:
+        if not step.sink or step.outputs or len(step.sink.form.code[-1].arguments) > 1:
             return False
-        storage = step.sink.target.storage
-        assert storage is not None
+        storage = step.sink.stored
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
         readers, reads = self._readers[storage], self._reads[position]
@@ -66,7 +65,7 @@ class _Fuser:
         latest = max(readers)
         if any(position < written <= latest for each in reads for written in self._writers[each]):
             return False
-        if not is_dense(step.sink, step.sink.target):
+        if not is_dense(step.sink.shape, step.sink.form.target, storage):
             return False
         if step.shader != POINTWISE:
             return len(readers) == 1 and self._absorb(step, storage, latest)
@@ -78,16 +77,15 @@ class _Fuser:
     def _is_better_absorbed(self, producer: Chain, storage: Storage, position: int) -> bool:
         """Whether this narrows a kernel's large result for a reader that takes it in pieces, as a
         gated unit does. That reader cannot be the kernel's epilogue, but the producer can."""
-        loads = [load for chain in self._kept[position].chains for load in chain.loads()]
-        pieces = {view for loaded, view in loads if loaded is storage}
+        chains = self._kept[position].chains
         return (
-            len(pieces) > 1
-            and storage.count > _FREE_SCATTERED_ACCESS
+            storage.count > _FREE_SCATTERED_ACCESS
+            and len({view[1:] for chain in chains for view in chain.loads_from(storage)}) > 1
             and any(
                 loaded.count == storage.count
                 and loaded.dtype.bits > storage.dtype.bits
                 and any(self._steps[at].shader != POINTWISE for at in self._writers[loaded])
-                for loaded, _ in producer.loads()
+                for loaded in producer.loaded()
             )
         )
 
@@ -98,16 +96,17 @@ class _Fuser:
             return False
         chains = []
         for chain, reads in ((reader.source, reader.source_reads), (reader.sink, 1)):
-            if chain and any(loaded is storage for loaded, _ in chain.loads()):
-                spliced = splice(chain, storage, producer, _MAX_INSTRUCTIONS)
+            if chain and storage in chain.loaded():
+                spliced = splice(chain, storage, producer)
                 if spliced is None or not _worth_inlining(producer, storage, chain, spliced, reads):
                     return False
                 chain = spliced
             chains.append(chain)
-        if not self._allows(reader, *chains):
+        source, sink = chains
+        if not binds_within_limits(reader, source, sink, self._features):
             return False
-        reader.source, reader.sink = chains
-        self._keep(position, reader, dict(producer.loads()))
+        reader.source, reader.sink = source, sink
+        self._keep(position, reader, producer.loaded())
         return True
 
     def _absorb(self, kernel: Step, storage: Storage, position: int) -> bool:
@@ -116,15 +115,19 @@ class _Fuser:
         if reader.shader != POINTWISE or not reader.sink or not kernel.sink:
             return False
         epilogue = reader.sink
-        views = {view for loaded, view in epilogue.loads() if loaded is storage}
+        views = epilogue.loads_from(storage)
         view = views.pop()
-        if views or not is_dense(epilogue, view) or self._has_later_host(epilogue, storage):
+        if (
+            views
+            or not is_dense(epilogue.shape, view, storage)
+            or self._has_later_host(epilogue, storage)
+        ):
             return False
-        sink = splice(kernel.sink, storage, epilogue.ordered_like(view), _MAX_INSTRUCTIONS)
-        if sink is None or not self._allows(kernel, kernel.source, sink):
+        sink = splice(kernel.sink, storage, epilogue.ordered_like(view))
+        if sink is None or not binds_within_limits(kernel, kernel.source, sink, self._features):
             return False
-        slow = sink.lanes < kernel.sink.lanes or (
-            _stores_in_order(epilogue) and not _stores_in_order(sink)
+        slow = sink.form.lanes < kernel.sink.form.lanes or (
+            _stores_in_order(epilogue.form) and not _stores_in_order(sink.form)
         )
         if slow and storage.count > _FREE_SCATTERED_ACCESS:
             return False
@@ -138,47 +141,34 @@ class _Fuser:
             and other.count == storage.count
             and len(self._readers[other]) == 1
             and self._writers[other][-1] not in self._kept
-            for other, _ in epilogue.loads()
+            for other in epilogue.loaded()
         )
-
-    def _allows(self, step: Step, source: Chain | None, sink: Chain | None) -> bool:
-        limit = self._features.max_binding_bytes
-        for chain in filter(None, (source, sink)):
-            for view in chain.views():
-                if view.storage and view.storage.byte_size > limit:
-                    start, end = view.window(chain.shape)
-                    if end - start > limit:
-                        return False
-        return binds_within_limits(step, source, sink, self._features)
 
 
 def _worth_inlining(
     producer: Chain, storage: Storage, before: Chain, after: Chain, reads: int
 ) -> bool:
-    views = {view for loaded, view in before.loads() if loaded is storage}
+    views = before.loads_from(storage)
     evaluations = prod(before.shape) * reads * len(views)
-    if any(each.function == CHECK for each in producer.code) and not any(
-        _visits_all(before, view) for view in views
-    ):
+    if producer.form.checks and not any(_visits_all(before.form, view, storage) for view in views):
         return False  # a bad index must be reported even where its element is not used
     small = evaluations <= _FREE_SCATTERED_ACCESS
-    if after.lanes < before.lanes and not small:
+    if after.form.lanes < before.form.lanes and not small:
         return False
-    from_host = [view for loaded, view in after.loads() if loaded.place is Place.HOST]
-    if any(loaded.place is Place.HOST for loaded, _ in producer.loads()) and not small:
+    if not small and Place.HOST in [loaded.place for loaded in producer.loaded()]:
         # Every read crosses the bus, so it must happen once, and in order.
-        in_order = all(is_dense(after, view) and view.strides[-1] == 1 for view in from_host)
-        return in_order and evaluations == storage.count
-    return (evaluations - storage.count) * (len(producer.code) - 1) <= _FREE_RECOMPUTATION
+        return evaluations == storage.count and all(
+            is_dense(after.shape, view, loaded) and view.strides[-1] == 1
+            for view, loaded in zip(after.form.loads, after.loaded())
+            if loaded.place is Place.HOST
+        )
+    return (evaluations - storage.count) * (len(producer.form.code) - 1) <= _FREE_RECOMPUTATION
 
 
-def _visits_all(chain: Chain, view: View) -> bool:
-    moving = [dim for dim, stride in enumerate(view.strides) if stride]
-    shape = tuple(chain.shape[dim] for dim in moving)
-    return is_dense(
-        Chain(shape, 0, []), view._replace(strides=tuple(view.strides[dim] for dim in moving))
-    )
+def _visits_all(form: Form, view: View, storage: Storage) -> bool:
+    moving = tuple([size if stride else 1 for size, stride in zip(form.shape, view.strides)])
+    return is_dense(moving, view, storage)
 
 
-def _stores_in_order(chain: Chain) -> bool:
-    return chain.target.strides[-1:] == (1,)
+def _stores_in_order(form: Form) -> bool:
+    return form.target.strides[-1:] == (1,)

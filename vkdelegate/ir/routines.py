@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import math
-import struct
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.dtypes import DType
 from vkdelegate.glsl.link import LITERAL, Routine, Statement
-from vkdelegate.ir.chain import GIVEN, LOAD, NUMBER, POSITION, SAME, STORE, Chain, Instruction, View
 from vkdelegate.ir.features import Features
-from vkdelegate.ir.step import Step, operand_key
-from vkdelegate.ir.tensor import Storage
+from vkdelegate.ir.form import (
+    GIVEN,
+    LOAD,
+    NUMBER,
+    POSITION,
+    SAME,
+    STORE,
+    Form,
+    Instruction,
+    View,
+    remembered,
+)
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import Storage, window_of
 
 _WORD = 0xFFFFFFFF
 _ROW, _COLUMN, _GIVEN = range(3)  # a stub's parameters
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 # For stubs that a kernel mentions, but that its specialization constants switch off.
 _IDLE: dict[str, tuple[Statement, ...]] = {
@@ -25,9 +34,6 @@ _IDLE: dict[str, tuple[Statement, ...]] = {
     "emit_lanes": (),
     "emit_long": (),
 }
-
-_MOST_REMEMBERED = 512
-_written: dict[Hashable, tuple[tuple[Routine, ...], list[int]]] = {}
 
 
 class Window(NamedTuple):
@@ -38,93 +44,100 @@ class Window(NamedTuple):
     end: int
 
 
-class LinkedChains:
-    """A step's routines, with the bindings and the push constants that they refer to.
+class _Operand(NamedTuple):
+    """All that a routine depends on of the storage in a slot."""
 
-    Sizes, strides and scalars take the `room` words that the shader's block leaves for them. Any
-    beyond that become literals, which costs a pipeline for each value but sets no limit.
-    """
+    identity: int
+    dtype: DType
+    is_bindable: bool  # as a whole
 
-    def __init__(self, step: Step, features: Features, room: int) -> None:
-        self.features, self.room = features, room
+
+class LinkedChains(NamedTuple):
+    """A step's routines, with the bindings and the push constants that they refer to."""
+
+    routines: tuple[Routine, ...]
+    windows: dict[str, Window]
+    words: tuple[int, ...]
+
+
+def link_chains(step: Step, features: Features, room: int) -> LinkedChains:
+    """Sizes, strides and scalars take the `room` words that the shader's block leaves for them. Any
+    beyond that become literals, which costs a pipeline for each value but sets no limit."""
+    storages = [storage for chain in step.chains for storage in chain.storages]
+    limit = features.max_binding_bytes
+    operands = [_Operand(storages.index(s), s.dtype, s.byte_size <= limit) for s in storages]
+    source, sink = step.source, step.sink
+    cut = len(source.storages) if source else 0
+    linker = _link(
+        source and (source.form, tuple(operands[:cut])),
+        sink and (sink.form, tuple(operands[cut:])),
+        room,
+    )
+    windows = {
+        name: Window(storages[identity], start, end)
+        for name, (identity, start, end) in linker.windows.items()
+    }
+    return LinkedChains(linker.routines, windows, tuple(linker.words))
+
+
+_Outline = tuple[Form, tuple[_Operand, ...]]
+
+
+class _Linker:
+    def __init__(self, source: _Outline | None, sink: _Outline | None, room: int) -> None:
+        self.room = room
         self.words: list[int] = []
-        self.windows: dict[str, Window] = {}
-        self.names: dict[Hashable, str] = {}
-        for chain in step.chains:
-            for _, view in chain.loads():
-                name = self.names.setdefault(
-                    operand_key(view, features), f"operand{len(self.names)}"
-                )
-                self._cover(name, view, chain)
-        if step.sink:
-            self._cover("result", step.sink.target, step.sink)
-        # A model's layers repeat, with the same chains over other storages.
-        key = room, *[chain and self._outline(chain) for chain in (step.source, step.sink)]
-        written = _written.get(key)
-        if written is None:
-            if len(_written) >= _MOST_REMEMBERED:
-                _written.clear()
-            written = _written[key] = self._write(step), self.words
-        self.routines, self.words = written
+        self.windows: dict[str, tuple[int, int, int]] = {}  # an operand's identity, and its bytes
+        self._names: dict[Hashable, str] = {}
+        for form, operands in filter(None, (source, sink)):
+            for view in form.loads:
+                self._cover(self.name(view, operands[view.slot]), form, view, operands[view.slot])
+        if sink:
+            form, operands = sink
+            self._cover("result", form, form.target, operands[form.target.slot])
 
-    def binding(self, instruction: Instruction, view: View) -> str:
-        is_store = instruction.function == STORE
-        return "result" if is_store else self.names[operand_key(view, self.features)]
-
-    def offset(self, instruction: Instruction, view: View) -> int:
-        """Where the view starts within its binding."""
-        if not view.storage:
-            return view.offset
-        start = self.windows[self.binding(instruction, view)].start
-        return view.offset - start * 8 // view.storage.dtype.bits
-
-    def _outline(self, chain: Chain) -> Hashable:
-        """All that a chain's routine depends on."""
-        code: list[Hashable] = []
-        for each in chain.code:
-            if view := each.view:
-                name = view.storage and self.binding(each, view)
-                code.append((*each[:3], name, self.offset(each, view), view[1:]))
-            else:
-                code.append((*each[:3], repr(each.number)))  # 0.0 and -0.0 are equal
-        return chain.shape, chain.row_rank, tuple(code)
-
-    def _write(self, step: Step) -> tuple[Routine, ...]:
         bodies = dict(_IDLE)
-        if step.source:
-            is_float = step.source.code[-1].is_float
-            writer = _Writer(self, step.source, is_float, 2)
+        if source:
+            is_float = source[0].code[-1].is_float
+            writer = _Writer(self, source, is_float, 2)
             bodies["fetch_lanes" if is_float else "fetch_long"] = writer.write()
-        if step.sink:
-            is_float = all(each.is_float for each in step.sink.code if each.function == GIVEN)
-            writer = _Writer(self, step.sink, is_float, 3)
+        if sink:
+            is_float = all(each.is_float for each in sink[0].code if each.function == GIVEN)
+            writer = _Writer(self, sink, is_float, 3)
             bodies["emit_lanes" if is_float else "emit_long"] = writer.write()
-        return tuple(Routine(*item) for item in bodies.items())
+        self.routines = tuple(Routine(*item) for item in bodies.items())
 
-    def _cover(self, name: str, view: View, chain: Chain) -> None:
-        assert view.storage is not None
-        start, end = view.window(chain.shape)
-        if known := self.windows.get(name):
-            start, end = min(start, known.start), max(end, known.end)
-        self.windows[name] = Window(view.storage, start, end)
+    def name(self, view: View, operand: _Operand) -> str:
+        """A load's binding. Those from one storage share it, if one can cover the storage."""
+        key = operand.identity if operand.is_bindable else (operand.identity, view[1:])
+        return self._names.setdefault(key, f"operand{len(self._names)}")
+
+    def _cover(self, name: str, form: Form, view: View, operand: _Operand) -> None:
+        start, end = window_of(operand.dtype, view.offset, view.last(form.shape))
+        _, known_start, known_end = self.windows.get(name, (0, start, end))
+        self.windows[name] = operand.identity, min(start, known_start), max(end, known_end)
+
+
+_link = remembered(_Linker)
 
 
 class _Writer:
     """Writes one routine. Values are numbered as `link` numbers them; most come one per lane."""
 
     def __init__(
-        self, linked: LinkedChains, chain: Chain, has_lanes: bool, parameters: int
+        self, linker: _Linker, outline: _Outline, has_lanes: bool, parameters: int
     ) -> None:
-        self._linked, self._chain, self._parameters = linked, chain, parameters
-        self._lanes = chain.lanes if has_lanes else 1
+        form, self._operands = outline
+        self._linker, self._form, self._parameters = linker, form, parameters
+        self._lanes = form.lanes if has_lanes else 1
         self._has_lanes = has_lanes
         self._numbers: dict[Statement, int] = {}
         self._pushed: dict[Hashable, int] = {}
-        self._indices = self._split(_ROW, range(chain.row_rank))
-        self._indices += self._split(_COLUMN, range(chain.row_rank, len(chain.shape)))
+        self._indices = self._split(_ROW, range(form.row_rank))
+        self._indices += self._split(_COLUMN, range(form.row_rank, len(form.shape)))
 
     def write(self) -> tuple[Statement, ...]:
-        code = self._chain.code
+        code = self._form.code
         # Addresses come first, since they change with the input's shape and must not be literals.
         addresses = [self._address(each) if each.view else 0 for each in code]
         values: list[list[int]] = []
@@ -152,8 +165,8 @@ class _Writer:
         if not 0 <= word <= _WORD:
             raise UnsupportedError(f"a size or stride of {word} does not fit in 32 bits")
         if meaning not in self._pushed:
-            words = self._linked.words
-            if len(words) == self._linked.room:
+            words = self._linker.words
+            if len(words) == self._linker.room:
                 return self._literal(word)
             self._pushed[meaning] = self._call("pushed", self._literal(len(words)))
             words.append(word)
@@ -162,7 +175,7 @@ class _Writer:
     def _split(self, index: int, dims: range) -> list[int]:
         indices = []
         for dim in reversed(dims[1:]):
-            size = self._parameter(("size", dim), self._chain.shape[dim])
+            size = self._parameter(("size", dim), self._form.shape[dim])
             indices.append(self._call("index_within", index, size))
             index = self._call("index_across", index, size)
         return [index, *reversed(indices)] if dims else []
@@ -171,11 +184,18 @@ class _Writer:
         stride = view.strides[dim]
         return self._literal(1) if stride == 1 else self._parameter((dim, stride), stride)
 
+    def _binding(self, instruction: Instruction, view: View) -> str:
+        is_store = instruction.function == STORE
+        return "result" if is_store else self._linker.name(view, self._operands[view.slot])
+
     def _address(self, instruction: Instruction) -> int:
         """The first lane's address within the binding."""
         view = instruction.view
         assert view is not None
-        offset = self._linked.offset(instruction, view)
+        offset = view.offset
+        if instruction.function != POSITION:
+            _, start, _ = self._linker.windows[self._binding(instruction, view)]
+            offset -= start * 8 // self._operands[view.slot].dtype.bits
         address = self._parameter(("offset", offset), offset) if offset else self._literal(0)
         for dim, stride in enumerate(view.strides):
             if stride:
@@ -209,7 +229,7 @@ class _Writer:
         if function == SAME:
             return arguments[0]
         if function == NUMBER:
-            return [self._number(number)] * self._lanes
+            return [self._number(number, is_float)] * self._lanes
         if function == GIVEN:
             return self._unpack(_GIVEN) if is_float else [_GIVEN]
         if view is None:
@@ -222,11 +242,11 @@ class _Writer:
             ]
 
         accessor, suffix = (
-            f"{self._linked.binding(instruction, view)}_{function}",
+            f"{self._binding(instruction, view)}_{function}",
             "" if is_float else "_long",
         )
         distances = arguments if function == LOAD else arguments[1:]
-        if self._lanes == 4 and not distances and self._chain.is_vector(view):
+        if self._lanes == 4 and not distances and self._form.is_vector(view):
             if function == STORE:
                 return [self._call(f"{accessor}4{suffix}", address, *arguments[0])]
             if is_float:
@@ -235,11 +255,9 @@ class _Writer:
         lanes = zip(self._lane_addresses(view, address, distances), *stored, strict=True)
         return [self._call(accessor + suffix, *lane) for lane in lanes]
 
-    def _number(self, number: int | float) -> int:
-        if isinstance(number, float):
-            finite = math.copysign(math.inf, number) if abs(number) >= _FLOAT32_OVERFLOW else number
-            (bits,) = struct.unpack("=I", struct.pack("=f", finite))
-            return self._call("from_bits", self._parameter(bits, bits))
+    def _number(self, number: int, is_float: bool) -> int:
+        if is_float:
+            return self._call("from_bits", self._parameter(number, number))
         low, high = number & _WORD, number >> 32 & _WORD
         # A literal sign lets the driver drop most of the 64-bit arithmetic on indices.
         sign = self._literal(high) if high in (0, _WORD) else self._parameter(high, high)

@@ -2,50 +2,87 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from operator import mul
 
-from vkdelegate.ir.chain import LOAD, SAME, STORE, Chain, Instruction, View
+from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.expr import Shape
+from vkdelegate.ir.form import (
+    LOAD,
+    NO_SLOT,
+    SAME,
+    STORE,
+    Form,
+    Instruction,
+    View,
+    coalesced,
+    remembered,
+    with_views,
+)
 from vkdelegate.ir.tensor import Storage, dense_strides
 
 _Piece = tuple[int, int, int]  # a size; the guest's dimension that it walks, or -1; and its step
 
 
-def is_dense(chain: Chain, view: View) -> bool:
-    """Whether the chain visits every element of the view's storage exactly once."""
+_MAX_INSTRUCTIONS = 400
+
+
+def is_dense(shape: Shape, view: View, storage: Storage) -> bool:
+    """Whether a walk through `view` visits every element of the storage exactly once."""
+    return _dense_count(shape, view.strides) == storage.count and not view.extra_reach
+
+
+@remembered
+def _dense_count(shape: Shape, strides: Shape) -> int | None:
     covered = 1
-    for stride, size in sorted(zip(view.strides, chain.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride != covered:
-            return False
+            return None
         covered *= size
-    return view.storage is not None and covered == view.storage.count and not view.extra_reach
+    return covered
 
 
-def splice(host: Chain, storage: Storage, guest: Chain, max_length: int) -> Chain | None:
+def splice(host: Chain, storage: Storage, guest: Chain) -> Chain | None:
     """`host` with `guest` in place of its accesses to `storage`, or None if their indices clash.
 
     The guest walks the storage in memory order. It replaces loads if it writes the storage, and
     the store if it reads it.
     """
-    while view := next((view for view in host.views() if view.storage is storage), None):
+    storages = list(host.storages)
+    storages += [each for each in guest.storages if each not in storages]
+    slots = tuple(map(storages.index, guest.storages))
+    spliced = _splice(host.form, storages.index(storage), guest.form, slots)
+    storages.remove(storage)
+    return Chain(spliced, tuple(storages)) if spliced else None
+
+
+@remembered
+def _splice(host: Form, slot: int, guest: Form, guest_slots: tuple[int, ...]) -> Form | None:
+    """The guest's slots become `guest_slots`, and then those after `slot` close the gap."""
+    while view := next((view for view in host.accesses if view.slot == slot), None):
         uses = [each for each in host.code if each.view == view]
-        if len(host.code) + len(guest.code) > max_length or any(
+        if len(host.code) + len(guest.code) > _MAX_INSTRUCTIONS or any(
             each.function == LOAD and each.arguments for each in uses
         ):
             return None
-        aligned = _align(host, view, guest)
+        aligned = _align(host, view, guest, guest_slots)
         if aligned is None:
             return None
         host, view, code = aligned
         if uses[0].function == STORE:
-            host.code = _continue_with(host.code, storage, code)
+            code = _continue_with(host.code, slot, code)
         else:
-            host.code = _precede_with(host.code, view, code)
-    return host.coalesced()
+            code = _precede_with(host.code, view, code)
+        host = Form(host.shape, host.row_rank, code)
+
+    def close_gap(view: View) -> View:
+        return view if view.slot < slot else View(view.slot - 1, *view[1:])
+
+    return coalesced(Form(host.shape, host.row_rank, with_views(host.code, close_gap)))
 
 
 def _precede_with(
-    code: list[Instruction], view: View, producer: list[Instruction]
+    code: Sequence[Instruction], view: View, producer: list[Instruction]
 ) -> list[Instruction]:
     value = len(producer) - 1 - producer[-1].arguments[0]
     start = len(producer) - 1
@@ -56,18 +93,20 @@ def _precede_with(
 
 
 def _continue_with(
-    code: list[Instruction], storage: Storage, consumer: list[Instruction]
+    code: Sequence[Instruction], slot: int, consumer: list[Instruction]
 ) -> list[Instruction]:
     distance = code[-1].arguments[0]
-    return code[:-1] + [
+    return [*code[:-1]] + [
         Instruction(SAME, each.is_float, (distance + at,))
-        if each.view and each.view.storage is storage
+        if each.view and each.view.slot == slot
         else each
         for at, each in enumerate(consumer)
     ]
 
 
-def _align(host: Chain, view: View, guest: Chain) -> tuple[Chain, View, list[Instruction]] | None:
+def _align(
+    host: Form, view: View, guest: Form, guest_slots: tuple[int, ...]
+) -> tuple[Form, View, list[Instruction]] | None:
     """Restates both over one space: the host's, with dimensions split where the guest's end."""
     weights = dense_strides(guest.shape)
     starts = [
@@ -91,7 +130,7 @@ def _align(host: Chain, view: View, guest: Chain) -> tuple[Chain, View, list[Ins
 
     def refine(old: View) -> View:
         return View(
-            old.storage,
+            old.slot,
             old.offset,
             tuple([old.strides[dim] * scale for dim, scale in origins]),
             old.extra_reach,
@@ -100,14 +139,15 @@ def _align(host: Chain, view: View, guest: Chain) -> tuple[Chain, View, list[Ins
     def follow(old: View) -> View:
         offset = old.offset + sum(map(mul, starts, old.strides))
         strides = tuple([old.strides[walked] * step if step else 0 for _, walked, step in pieces])
-        return View(old.storage, offset, strides, old.extra_reach)
+        slot = NO_SLOT if old.slot == NO_SLOT else guest_slots[old.slot]
+        return View(slot, offset, strides, old.extra_reach)
 
-    shape = [size for size, _, _ in pieces]
+    code = with_views(guest.code, follow)
+    if len(pieces) == len(host.shape):  # nothing was split
+        return host, view, code
+    shape = tuple([size for size, _, _ in pieces])
     row_rank = sum(dim < host.row_rank for dim, _ in origins)
-    code = guest.with_views(shape, row_rank, follow).code
-    if len(shape) == len(host.shape):  # nothing was split
-        return Chain(host.shape, host.row_rank, host.code), view, code
-    return host.with_views(shape, row_rank, refine), refine(view), code
+    return Form(shape, row_rank, with_views(host.code, refine)), refine(view), code
 
 
 def _walk(size: int, stride: int, shape: Shape, weights: Shape) -> list[_Piece] | None:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from vkdelegate.ir.chain import CHECK, Chain, View
+from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import PushConstantDataInfo
 from vkdelegate.ir.tensor import Storage, Tensor
@@ -41,26 +40,26 @@ class Step:
         storages = {tensor.storage for tensor in self.inputs.values()}
         for chain in (self.source, self.sink):
             if chain:
-                storages.update(dict(chain.loads()))
+                storages.update(chain.loaded())
         return storages
 
     def writes(self) -> list[Storage]:
-        stored = self.sink.target.storage if self.sink else None
+        stored = self.sink.stored if self.sink else None
         return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
-
-
-def operand_key(view: View, features: Features) -> Hashable:
-    """Loads with the same key share a binding."""
-    assert view.storage is not None
-    return view.storage if view.storage.byte_size <= features.max_binding_bytes else view
 
 
 def binds_within_limits(
     step: Step, source: Chain | None, sink: Chain | None, features: Features
 ) -> bool:
     """Whether the step could bind all that it needs, had it these chains."""
-    chains = [chain for chain in (source, sink) if chain]
-    operands = len({operand_key(view, features) for chain in chains for _, view in chain.loads()})
-    checks = CHECK in [instruction.function for chain in chains for instruction in chain.code]
+    limit, checks = features.max_binding_bytes, False
+    operands: set[object] = set()
+    for chain in filter(None, (source, sink)):
+        if chain.oversized_view(limit):
+            return False
+        checks |= chain.form.checks
+        for view, storage in zip(chain.form.loads, chain.loaded()):
+            # Loads from one storage share a binding, if one can cover it.
+            operands.add(storage if storage.byte_size <= limit else (storage, view[1:]))
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
-    return operands <= MAX_OPERANDS and operands + others <= features.max_buffers
+    return len(operands) <= min(MAX_OPERANDS, features.max_buffers - others)

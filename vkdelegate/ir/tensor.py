@@ -44,11 +44,12 @@ class Storage:
     def byte_size(self) -> int:
         return -(-self.count * self.dtype.bits // (8 * VECTOR_BYTES)) * VECTOR_BYTES
 
-    def window(self, first: int, last: int) -> tuple[int, int]:
-        """The bytes to bind so as to reach elements `first` to `last`, as a start and an end."""
-        bits = self.dtype.bits
-        start = first * bits // (8 * BINDING_ALIGNMENT) * BINDING_ALIGNMENT
-        return start, round_up((last * bits + bits + 7) // 8, VECTOR_BYTES)
+
+def window_of(dtype: DType, first: int, last: int) -> tuple[int, int]:
+    """The bytes to bind so as to reach elements `first` to `last`, as a start and an end."""
+    bits = dtype.bits
+    start = first * bits // (8 * BINDING_ALIGNMENT) * BINDING_ALIGNMENT
+    return start, round_up((last * bits + bits + 7) // 8, VECTOR_BYTES)
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
@@ -106,7 +107,7 @@ class Tensor(Expr):
 
     @property
     def window(self) -> tuple[int, int]:
-        return self.storage.window(self.offset, self.offset + self.reach)
+        return window_of(self.storage.dtype, self.offset, self.offset + self.reach)
 
     @property
     def window_offset(self) -> int:

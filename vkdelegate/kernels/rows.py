@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from enum import IntEnum
 from math import inf, prod
 
@@ -112,7 +111,7 @@ def _has_huge_rows(builder: Builder, source: Chain) -> bool:
     """Whether one workgroup would take too long over a row, or could not bind it."""
     if not source.rows:
         return False
-    first_row = replace(source, shape=(1,) * source.row_rank + source.shape[source.row_rank :])
+    first_row = source.permuted(range(source.row_rank, len(source.shape)), 0)
     longest = min(_LONGEST_NORMALIZED_ROW, builder.features.max_binding_bytes // 8)
     return source.columns > longest or builder.oversized_view(first_row) is not None
 
@@ -187,7 +186,7 @@ def _reduce_into(builder: Builder, source: Chain, target: Tensor, reduction: Red
 def _is_interleaved(source: Chain) -> bool:
     """Whether memory is contiguous from row to row rather than along a row."""
     chain = source.coalesced()
-    views = [view for _, view in chain.loads()]
+    views = chain.form.loads
     along = any(view.strides[-1:] == (1,) for view in views) and chain.columns > 1
     return (
         chain.rows >= 8
@@ -225,7 +224,7 @@ def _add_reduction(
     constants = team_constants(features, team, _is_interleaved(source))
     constants |= {
         "OPERATION": reduction,
-        "ON_FLOATS": source.code[-1].is_float,
+        "ON_FLOATS": source.form.code[-1].is_float,
         "WANTS_COLUMN": wants_column,
     }
     push = pushed(rows=source.rows, columns=source.columns, parts=parts, part_length=length)

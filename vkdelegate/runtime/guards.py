@@ -75,9 +75,10 @@ def check_dispatch(node: DispatchNode, features: Features) -> None:
         if each.numel
     )
     for chain in step.chains:
-        for view in chain.views() if prod(chain.shape) else ():
-            if view.storage:
-                fits &= _inside(view.storage, view.offset, view.strides, view.last(chain.shape))
+        for view in chain.form.accesses if prod(chain.shape) else ():
+            fits &= _inside(
+                chain.storages[view.slot], view.offset, view.strides, view.last(chain.shape)
+            )
     for storage, start, end, _ in node.bindings:
         fits &= 0 <= start < end <= storage.byte_size
     if not fits:

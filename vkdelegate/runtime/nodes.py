@@ -9,7 +9,7 @@ from vkdelegate.glsl.link import link
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
-from vkdelegate.ir.routines import LinkedChains, Window
+from vkdelegate.ir.routines import Window, link_chains
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Place, Storage, ceil_div
 from vkdelegate.runtime.vk.pipeline_key import PipelineKey
@@ -31,7 +31,7 @@ class DispatchNode:
         self.step = step
         module = load_module(step.shader)
         room = module.fields["chain"].length or 0 if "chain" in module.fields else 0
-        chains = LinkedChains(step, features, room)
+        chains = link_chains(step, features, room)
         program = link(
             step.shader, tuple(each for each in chains.routines if each.stub in module.functions)
         )
@@ -54,13 +54,13 @@ class DispatchNode:
         ]
         if room:
             self.push_constants.append(
-                PushConstantDataInfo("chain", chains.words + [0] * (room - len(chains.words)))
+                PushConstantDataInfo("chain", chains.words + (0,) * (room - len(chains.words)))
             )
         self.push_bytes = pack(module, self.push_constants)
 
         implied = {f"{name}_type": int(window.storage.dtype) for name, window in windows.items()}
-        implied["SOURCE_LANES"] = step.source.lanes if step.source else 1
-        implied["SINK_LANES"] = step.sink.lanes if step.sink else 1
+        implied["SOURCE_LANES"] = step.source.form.lanes if step.source else 1
+        implied["SINK_LANES"] = step.sink.form.lanes if step.sink else 1
         implied["SUBGROUP_SIZE"] = features.subgroup_size
         implied["LOCKSTEP_SUBGROUPS"] = features.lockstep_subgroups
         implied |= zip(

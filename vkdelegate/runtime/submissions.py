@@ -30,7 +30,7 @@ def work_of(node: DispatchNode) -> float:
     for _, start, end, _ in node.bindings:
         work += _WORK_PER_BOUND_BYTE * (end - start)
     for chain in node.step.chains:
-        work += _WORK_PER_INSTRUCTION * prod(chain.shape) * len(chain.code)
+        work += _WORK_PER_INSTRUCTION * prod(chain.shape) * len(chain.form.code)
     return work
 
 
