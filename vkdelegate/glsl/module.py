@@ -98,6 +98,9 @@ class Module:
             end = position + (words[position] >> 16)
             self._read_global(words[position:end])
             position = end
+        self.push_constant_bytes = max(
+            [offset + 4 * (length or 1) for offset, _, length in self.fields.values()], default=0
+        )
         while position < len(words):
             position = self._read_function(words, position)
         for target, decorations in self._decorations.items():

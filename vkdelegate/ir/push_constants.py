@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 from vkdelegate.errors import UnsupportedError
@@ -45,19 +46,23 @@ def pack(module: Module, infos: Sequence[PushConstantDataInfo]) -> bytes:
             f"{module.name} declares the push constants {sorted(module.fields)}, "
             f"but was given {sorted(info.name for info in infos)}"
         )
+    if module.push_constant_bytes > PUSH_CONSTANT_BYTES:
+        raise TypeError(f"{module.name}'s push constants exceed {PUSH_CONSTANT_BYTES} bytes")
     block = bytearray(PUSH_CONSTANT_BYTES)
     for name, (offset, scalar, length) in module.fields.items():
         value = given[name]
-        items = [value] if isinstance(value, int | float) else value
-        if offset + 4 * (length or 1) > PUSH_CONSTANT_BYTES:
-            raise TypeError(f"{module.name}'s {name} lies beyond {PUSH_CONSTANT_BYTES} bytes")
-        if (len(items) if items is value else None) != length or isinstance(items[0], float) != (
-            scalar == "float"
-        ):
+        items = (value,) if isinstance(value, (int, float)) else value
+        given_length = len(items) if items is value else None
+        if given_length != length or isinstance(items[0], float) != (scalar == "float"):
             declared = f"{scalar}[{length}]" if length else scalar
             raise TypeError(f"{module.name} declares {name} as {declared}, but was given {value}")
         try:
-            struct.pack_into(f"={len(items)}{_FORMATS[scalar]}", block, offset, *items)
+            _packer(scalar, length)(block, offset, *items)
         except (struct.error, OverflowError):
             raise UnsupportedError(f"{name} is {value}, which does not fit in 32 bits") from None
     return bytes(block)
+
+
+@cache
+def _packer(scalar: str, length: int | None) -> Callable[..., None]:
+    return struct.Struct(f"={length or 1}{_FORMATS[scalar]}").pack_into

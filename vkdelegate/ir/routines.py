@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
-from vkdelegate.glsl.link import LITERAL, Routine, Statement
+from vkdelegate.glsl.link import LITERAL, Program, Routine, Statement, link
+from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.features import Features
 from vkdelegate.ir.form import (
     GIVEN,
@@ -35,57 +36,43 @@ _IDLE: dict[str, tuple[Statement, ...]] = {
     "emit_long": (),
 }
 
-
-class Window(NamedTuple):
-    """The bytes of a storage that one binding covers."""
-
-    storage: Storage
-    start: int
-    end: int
-
-
-class _Operand(NamedTuple):
-    """All that a routine depends on of the storage in a slot."""
-
-    identity: int
-    dtype: DType
-    is_bindable: bool  # as a whole
-
-
-class LinkedChains(NamedTuple):
-    """A step's routines, with the bindings and the push constants that they refer to."""
-
-    routines: tuple[Routine, ...]
-    windows: dict[str, Window]
-    words: tuple[int, ...]
-
-
-def link_chains(step: Step, features: Features, room: int) -> LinkedChains:
-    """Sizes, strides and scalars take the `room` words that the shader's block leaves for them. Any
-    beyond that become literals, which costs a pipeline for each value but sets no limit."""
-    storages = [storage for chain in step.chains for storage in chain.storages]
-    limit = features.max_binding_bytes
-    operands = [_Operand(storages.index(s), s.dtype, s.byte_size <= limit) for s in storages]
-    source, sink = step.source, step.sink
-    cut = len(source.storages) if source else 0
-    linker = _link(
-        source and (source.form, tuple(operands[:cut])),
-        sink and (sink.form, tuple(operands[cut:])),
-        room,
-    )
-    windows = {
-        name: Window(storages[identity], start, end)
-        for name, (identity, start, end) in linker.windows.items()
-    }
-    return LinkedChains(linker.routines, windows, tuple(linker.words))
-
-
+# All that a routine depends on of a storage: which it is, its type, and whether it binds whole.
+_Operand = tuple[int, DType, bool]
 _Outline = tuple[Form, tuple[_Operand, ...]]
 
 
+class LinkedChains(NamedTuple):
+    """A step's shader with its chains, and the bindings and push constants that they refer to."""
+
+    program: Program
+    windows: dict[str, tuple[Storage, int, int]]  # the bytes that each binding covers
+    words: Sequence[int]
+
+
+def link_chains(step: Step, features: Features) -> LinkedChains:
+    source, sink = step.source, step.sink
+    first = source.storages if source else ()
+    storages = first + (sink.storages if sink else ())
+    limit = features.max_binding_bytes
+    operands = tuple([(storages.index(s), s.dtype, s.byte_size <= limit) for s in storages])
+    linker = _link(
+        step.shader,
+        source and (source.form, operands[: len(first)]),
+        sink and (sink.form, operands[len(first) :]),
+    )
+    windows = {
+        name: (storages[at], start, end) for name, (at, start, end) in linker.windows.items()
+    }
+    return LinkedChains(linker.program, windows, linker.words)
+
+
 class _Linker:
-    def __init__(self, source: _Outline | None, sink: _Outline | None, room: int) -> None:
-        self.room = room
+    """Sizes, strides and scalars take the `room` words that the shader's block leaves for them. Any
+    beyond that become literals, which costs a pipeline for each value but sets no limit."""
+
+    def __init__(self, shader: str, source: _Outline | None, sink: _Outline | None) -> None:
+        module = load_module(shader)
+        self.room = module.fields["chain"].length or 0 if "chain" in module.fields else 0
         self.words: list[int] = []
         self.windows: dict[str, tuple[int, int, int]] = {}  # an operand's identity, and its bytes
         self._names: dict[Hashable, str] = {}
@@ -105,17 +92,23 @@ class _Linker:
             is_float = all(each.is_float for each in sink[0].code if each.function == GIVEN)
             writer = _Writer(self, sink, is_float, 3)
             bodies["emit_lanes" if is_float else "emit_long"] = writer.write()
-        self.routines = tuple(Routine(*item) for item in bodies.items())
+        routines = [
+            Routine(stub, body) for stub, body in bodies.items() if stub in module.functions
+        ]
+        self.program = link(shader, tuple(routines))
+        self.words += [0] * (self.room - len(self.words))
 
     def name(self, view: View, operand: _Operand) -> str:
         """A load's binding. Those from one storage share it, if one can cover the storage."""
-        key = operand.identity if operand.is_bindable else (operand.identity, view[1:])
+        identity, _, binds_whole = operand
+        key = identity if binds_whole else (identity, view[1:])
         return self._names.setdefault(key, f"operand{len(self._names)}")
 
     def _cover(self, name: str, form: Form, view: View, operand: _Operand) -> None:
-        start, end = window_of(operand.dtype, view.offset, view.last(form.shape))
+        identity, dtype, _ = operand
+        start, end = window_of(dtype, view.offset, view.last(form.shape))
         _, known_start, known_end = self.windows.get(name, (0, start, end))
-        self.windows[name] = operand.identity, min(start, known_start), max(end, known_end)
+        self.windows[name] = identity, min(start, known_start), max(end, known_end)
 
 
 _link = remembered(_Linker)
@@ -195,7 +188,8 @@ class _Writer:
         offset = view.offset
         if instruction.function != POSITION:
             _, start, _ = self._linker.windows[self._binding(instruction, view)]
-            offset -= start * 8 // self._operands[view.slot].dtype.bits
+            _, dtype, _ = self._operands[view.slot]
+            offset -= start * 8 // dtype.bits
         address = self._parameter(("offset", offset), offset) if offset else self._literal(0)
         for dim, stride in enumerate(view.strides):
             if stride:

@@ -112,7 +112,7 @@ class Tensor(Expr):
     @property
     def window_offset(self) -> int:
         """Where a shader finds the first element when the window is bound."""
-        return self.offset - self.window[0] * 8 // self.storage.dtype.bits
+        return self.offset % (8 * BINDING_ALIGNMENT // self.storage.dtype.bits)
 
     @property
     def order(self) -> list[int]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
-from vkdelegate.glsl.link import link
+from vkdelegate.format.dtypes import DType
+from vkdelegate.glsl.link import Program
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
-from vkdelegate.ir.routines import Window, link_chains
+from vkdelegate.ir.routines import link_chains
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Place, Storage, ceil_div
 from vkdelegate.runtime.vk.pipeline_key import PipelineKey
@@ -30,54 +32,35 @@ class DispatchNode:
     def __init__(self, step: Step, features: Features, fault_flag: Storage) -> None:
         self.step = step
         module = load_module(step.shader)
-        room = module.fields["chain"].length or 0 if "chain" in module.fields else 0
-        chains = link_chains(step, features, room)
-        program = link(
-            step.shader, tuple(each for each in chains.routines if each.stub in module.functions)
-        )
+        chains = link_chains(step, features)
+        program = chains.program
 
         tensors = step.inputs | step.outputs
-        windows = {name: Window(tensor.storage, *tensor.window) for name, tensor in tensors.items()}
-        windows |= chains.windows | {"fault": Window(fault_flag, 0, fault_flag.byte_size)}
-        if missing := {buffer.name for buffer in program.buffers} - windows.keys():
-            raise TypeError(
-                f"{step.shader} uses the buffers {sorted(missing)}, which were not given"
-            )
-        self.bindings = [
-            Binding(*windows[buffer.name], buffer.writable) for buffer in program.buffers
-        ]
+        windows = {name: (tensor.storage, *tensor.window) for name, tensor in tensors.items()}
+        windows |= chains.windows
+        windows["fault"] = fault_flag, 0, fault_flag.byte_size
+        try:
+            self.bindings = [Binding(*windows[name], writes) for name, _, writes in program.buffers]
+        except KeyError as name:
+            raise TypeError(f"{step.shader} uses the buffer {name}, which was not given") from None
 
-        self.push_constants = step.push + [
-            PushConstantDataInfo(f"{name}_offset", tensor, "window_offset")
+        push = step.push + [
+            PushConstantDataInfo(field, tensor, "window_offset")
             for name, tensor in tensors.items()
-            if f"{name}_offset" in module.fields
+            if (field := f"{name}_offset") in module.fields
         ]
-        if room:
-            self.push_constants.append(
-                PushConstantDataInfo("chain", chains.words + (0,) * (room - len(chains.words)))
-            )
-        self.push_bytes = pack(module, self.push_constants)
+        if chains.words:
+            push.append(PushConstantDataInfo("chain", chains.words))
+        self.push_bytes = pack(module, push)
 
-        implied = {f"{name}_type": int(window.storage.dtype) for name, window in windows.items()}
-        implied["SOURCE_LANES"] = step.source.form.lanes if step.source else 1
-        implied["SINK_LANES"] = step.sink.form.lanes if step.sink else 1
-        implied["SUBGROUP_SIZE"] = features.subgroup_size
-        implied["LOCKSTEP_SUBGROUPS"] = features.lockstep_subgroups
-        implied |= zip(
-            ("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), features.fragment or (), strict=False
+        source, sink = step.source, step.sink
+        self.pipeline_key = _pipeline_key(
+            program,
+            features,
+            tuple(step.constants.items()),
+            tuple([(name, storage.dtype) for name, (storage, _, _) in windows.items()]),
+            (source.form.lanes if source else 1, sink.form.lanes if sink else 1),
         )
-        constants = {
-            module.constants[name]: value
-            for name, value in implied.items()
-            if name in module.constants
-        }
-        constants |= {
-            module.constants[name]: int(value) & 0xFFFFFFFF
-            for name, value in step.constants.items()
-        }
-        constants[_LOCAL_SIZE_ID] = step.constants["GROUP_SIZE"]
-        subgroup_size = features.subgroup_size if "SUBGROUP_SIZE" in module.constants else 0
-        self.pipeline_key = PipelineKey(program, tuple(constants.items()), subgroup_size)
 
         rows = ceil_div(step.groups, features.max_groups)
         self.grid = (ceil_div(step.groups, rows), rows)
@@ -85,6 +68,28 @@ class DispatchNode:
     @property
     def kernel(self) -> str:
         return f"{self.step.shader} {self.step.variant}".strip()
+
+
+@lru_cache(maxsize=1024)
+def _pipeline_key(
+    program: Program,
+    features: Features,
+    given: tuple[tuple[str, int], ...],
+    types: tuple[tuple[str, DType], ...],
+    lanes: tuple[int, int],
+) -> PipelineKey:
+    """Adds to a step's own specialization constants those that its shader takes for granted."""
+    implied = {f"{name}_type": int(dtype) for name, dtype in types}
+    implied["SOURCE_LANES"], implied["SINK_LANES"] = lanes
+    implied["SUBGROUP_SIZE"] = features.subgroup_size
+    implied["LOCKSTEP_SUBGROUPS"] = features.lockstep_subgroups
+    implied |= zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), features.fragment or ())
+    identifiers = program.module.constants
+    constants = {identifiers[name]: value for name, value in implied.items() if name in identifiers}
+    constants |= {identifiers[name]: int(value) & 0xFFFFFFFF for name, value in given}
+    constants[_LOCAL_SIZE_ID] = int(dict(given)["GROUP_SIZE"])
+    subgroup_size = features.subgroup_size if "SUBGROUP_SIZE" in identifiers else 0
+    return PipelineKey(program, tuple(constants.items()), subgroup_size)
 
 
 @dataclass(frozen=True)
