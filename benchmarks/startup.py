@@ -21,7 +21,9 @@ _NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": 
 def load_seconds(folder: Path) -> dict[str, float]:
     """From `load` to the first result in a new process, with an empty cache and then a full one."""
     with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | _NO_DRIVER_CACHE | {"VKDELEGATE_CACHE": cache}
+        # pip compiles a package as it installs it. A checkout gets its bytecode from the cold run.
+        caches = {"VKDELEGATE_CACHE": cache, "PYTHONPYCACHEPREFIX": cache}
+        environment = os.environ | _NO_DRIVER_CACHE | caches | {"PYTHONDONTWRITEBYTECODE": ""}
         command = [sys.executable, "-m", "benchmarks.startup", str(folder)]
         return {
             f"{state}_load_s": float(subprocess.check_output(command, env=environment))

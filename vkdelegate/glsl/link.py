@@ -38,7 +38,7 @@ class Program:
             module.functions[routine.stub].identifier: routine for routine in routines
         }
         self._reachable = self._find_reachable()
-        used = {buffer for function in self._reachable for buffer in function.buffers}
+        used = {buffer for function in self._reachable for buffer in function.body.buffers}
         self.buffers: list[Buffer] = sorted(used, key=lambda buffer: buffer.slot)
         self.slots = tuple(buffer.slot for buffer in self.buffers)
         self._identity = (module.name, routines)
@@ -62,7 +62,7 @@ class Program:
                 names = {name for name, _ in routine.statements} - {LITERAL}
                 waiting += [functions[name].identifier for name in names]
             else:
-                waiting += by_id[identifier].callees
+                waiting += by_id[identifier].body.callees
         return [function for function in by_id.values() if function.identifier in seen]
 
     def spirv(self) -> bytes:
@@ -71,8 +71,8 @@ class Program:
         bodies: list[int] = []
         for function in self._reachable:
             routine = self._routines.get(function.identifier)
-            bodies += writer.fill(function, routine) if routine else function.words
-            decorations += function.decorations
+            bodies += writer.fill(function, routine) if routine else function.body.words
+            decorations += function.body.decorations
         header = (*module.header[:3], writer.next_id, 0)
         words = [
             *header,
@@ -106,7 +106,7 @@ class _Writer:
         variables: list[int] = []
         code: list[int] = []
         values: list[tuple[int, int]] = []  # (type, identifier)
-        for pointer, parameter in stub.parameters:
+        for pointer, parameter in stub.body.parameters:
             values.append((module.pointees[pointer], self._new_id()))
             code += _instruction(Op.LOAD, *values[-1], parameter)
         for name, arguments in routine.statements:
@@ -116,7 +116,7 @@ class _Writer:
                 continue
             callee, passed = module.functions[name], []
             # GLSL passes every argument through a variable of its own.
-            for (pointer, _), argument in zip(callee.parameters, arguments, strict=True):
+            for (pointer, _), argument in zip(callee.body.parameters, arguments, strict=True):
                 kind, value = values[argument]
                 if kind != module.pointees[pointer]:
                     raise TypeError(
@@ -131,7 +131,7 @@ class _Writer:
             code += _instruction(Op.RETURN)
         else:
             code += _instruction(Op.RETURN_VALUE, values[-1][1])
-        head = stub.words[: 5 + 3 * len(stub.parameters)]
+        head = stub.body.words[: 5 + 3 * len(stub.body.parameters)]
         label, end = _instruction(Op.LABEL, self._new_id()), _instruction(Op.FUNCTION_END)
         return [*head, *label, *variables, *code, *end]
 

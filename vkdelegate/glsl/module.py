@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +45,9 @@ class Op(IntEnum):
 _SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET, _NO_CONTRACTION = 1, 24, 33, 35, 42
 _PUSH_CONSTANT_CLASS = 9
 _ARITHMETIC = range(126, 149)  # OpSNegate to OpDot
-_DEBUG_OPS = (Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME)
+_DEBUG_OPS = frozenset({Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME})
+# No operands look like this: identifiers are smaller, and a function's literals are too.
+_BETWEEN_FUNCTIONS = struct.pack("<2I", 1 << 16 | Op.FUNCTION_END, 5 << 16 | Op.FUNCTION)
 
 
 class Field(NamedTuple):
@@ -63,21 +64,46 @@ class Buffer(NamedTuple):
     writable: bool
 
 
-@dataclass
+class Body(NamedTuple):
+    words: Words
+    parameters: list[tuple[int, int]]  # (pointer type, identifier)
+    callees: set[int]
+    buffers: set[Buffer]
+    decorations: list[int]  # of its values
+
+
 class Function:
-    identifier: int
-    returns: int
-    parameters: list[tuple[int, int]] = field(default_factory=list)  # (pointer type, identifier)
-    words: Words = ()
-    callees: set[int] = field(default_factory=set)
-    buffers: set[Buffer] = field(default_factory=set)
-    decorations: list[int] = field(default_factory=list)  # of values in its body
+    """Read only when it is needed: a model calls few of a shader's two hundred."""
+
+    def __init__(self, module: Module, code: bytes) -> None:
+        self._module, self._code = module, code
+        self.returns, self.identifier = struct.unpack_from("<2I", code, 4)
+
+    @cached_property
+    def body(self) -> Body:
+        buffers, precise = self._module.buffers, self._module.precise
+        words = _words(self._code)
+        body, position = Body(words, [], set(), set(), []), 0
+        while position < len(words):
+            length, op = divmod(words[position], 1 << 16)
+            if op == Op.FUNCTION_PARAMETER:
+                body.parameters.append((words[position + 1], words[position + 2]))
+            elif op == Op.FUNCTION_CALL:
+                body.callees.add(words[position + 3])
+            elif op == Op.ACCESS_CHAIN and words[position + 3] in buffers:
+                body.buffers.add(buffers[words[position + 3]])
+            elif op in _ARITHMETIC and words[position + 2] in precise:
+                body.decorations.extend(
+                    (3 << 16 | Op.DECORATE, words[position + 2], _NO_CONTRACTION)
+                )
+            position += length
+        return body
 
 
 class Module:
     def __init__(self, name: str, binary: bytes) -> None:
         self.name = name
-        words: Words = struct.unpack(f"<{len(binary) // 4}I", binary)
+        words = _words(binary)
         self.header = words[:5]
         self.preamble: list[int] = []  # up to the types
         self.declarations: list[int] = []  # types, constants and global variables
@@ -87,12 +113,12 @@ class Module:
         self.functions_by_id: dict[int, Function] = {}
         self.constants: dict[str, int] = {}  # the specialization id of each
         self.fields: dict[str, Field] = {}
+        self.buffers: dict[int, Buffer] = {}  # by the identifier of each of its typed views
+        self.precise: set[int] = set()  # the results that must not be contracted
 
-        self._names: dict[int | tuple[int, int], str] = {}
+        self._names: dict[int | tuple[int, int], Words] = {}
         self._decorations: dict[int | tuple[int, int], dict[int, int]] = defaultdict(dict)
         self._definitions: dict[int, Words] = {}
-        self._buffers: dict[int, Buffer] = {}
-        self._precise: set[int] = set()
         position = 5
         while words[position] & 0xFFFF != Op.FUNCTION:
             end = position + (words[position] >> 16)
@@ -101,26 +127,25 @@ class Module:
         self.push_constant_bytes = max(
             [offset + 4 * (length or 1) for offset, _, length in self.fields.values()], default=0
         )
-        while position < len(words):
-            position = self._read_function(words, position)
+        self._find_functions(binary, 4 * position)
         for target, decorations in self._decorations.items():
             if _SPEC_ID in decorations and target in self._names:
-                self.constants[self._names[target]] = decorations[_SPEC_ID]
+                self.constants[self._name(target)] = decorations[_SPEC_ID]
 
     def signature(self, name: str) -> tuple[str, list[str]]:
         """The GLSL types that a function returns and takes."""
         function = self.functions[name]
-        taken = [self.type_names[self.pointees[pointer]] for pointer, _ in function.parameters]
+        taken = [self.type_names[self.pointees[pointer]] for pointer, _ in function.body.parameters]
         return self.type_names[function.returns], taken
 
     def _read_global(self, instruction: Words) -> None:
         op, operands = instruction[0] & 0xFFFF, instruction[1:]
         if op == Op.NAME:
-            self._names[operands[0]] = _string(operands[1:]).partition("(")[0]
+            self._names[operands[0]] = operands[1:]
         elif op == Op.MEMBER_NAME:
-            self._names[operands[0], operands[1]] = _string(operands[2:])
+            self._names[operands[0], operands[1]] = operands[2:]
         elif op == Op.DECORATE and operands[1] == _NO_CONTRACTION:
-            self._precise.add(operands[0])
+            self.precise.add(operands[0])
             return  # it goes wherever its function goes
         elif op == Op.DECORATE:
             self._decorations[operands[0]][operands[1]] = operands[-1]
@@ -159,39 +184,30 @@ class Module:
                 elif "vec" in self.type_names[member]:
                     member, length = self._definitions[member]
                 offset = self._decorations[block, index][_OFFSET]
-                self.fields[self._names[block, index]] = Field(
+                self.fields[self._name((block, index))] = Field(
                     offset, self.type_names[member], length
                 )
         elif _BINDING in self._decorations.get(identifier, ()):
             # The typed views of one buffer are called NAME_words, NAME_pairs and NAME_quads.
-            name = self._names[block, 0].rsplit("_", 1)[0]
+            name = self._name((block, 0)).rsplit("_", 1)[0]
             writable = _NON_WRITABLE not in self._decorations[block, 0]
-            self._buffers[identifier] = Buffer(
+            self.buffers[identifier] = Buffer(
                 name, self._decorations[identifier][_BINDING], writable
             )
 
-    def _read_function(self, words: Words, start: int) -> int:
-        function = Function(words[start + 2], words[start + 1])
-        position, op = start, 0
-        while op != Op.FUNCTION_END:
-            length, op = divmod(words[position], 1 << 16)
-            if op == Op.FUNCTION_PARAMETER:
-                function.parameters.append((words[position + 1], words[position + 2]))
-            elif op == Op.FUNCTION_CALL:
-                function.callees.add(words[position + 3])
-            elif op == Op.ACCESS_CHAIN and words[position + 3] in self._buffers:
-                function.buffers.add(self._buffers[words[position + 3]])
-            elif op in _ARITHMETIC and words[position + 2] in self._precise:
-                function.decorations += (
-                    3 << 16 | Op.DECORATE,
-                    words[position + 2],
-                    _NO_CONTRACTION,
-                )
-            position += length
-        function.words = words[start:position]
-        self.functions[self._names[function.identifier]] = function
-        self.functions_by_id[function.identifier] = function
-        return position
+    def _find_functions(self, binary: bytes, start: int) -> None:
+        while start < len(binary):
+            found = binary.find(_BETWEEN_FUNCTIONS, start)
+            end = len(binary) if found < 0 else found + 4
+            function = Function(self, binary[start:end])
+            self.functions[self._name(function.identifier)] = function
+            self.functions_by_id[function.identifier] = function
+            start = end
+
+    def _name(self, target: int | tuple[int, int]) -> str:
+        words = self._names[target]
+        text = struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode()
+        return text.partition("(")[0]  # a function's goes on with its parameters' types
 
 
 @cache
@@ -199,5 +215,5 @@ def load_module(name: str) -> Module:
     return Module(name, (Path(__file__).parent / "spirv" / f"{name}.spv").read_bytes())
 
 
-def _string(words: Words) -> str:
-    return struct.pack(f"<{len(words)}I", *words).partition(b"\0")[0].decode()
+def _words(code: bytes) -> Words:
+    return struct.unpack(f"<{len(code) // 4}I", code)
