@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from vkdelegate.ir import form as forms
 from vkdelegate.ir.expr import Call, Expr, Number, Position, Shape, Take
@@ -66,6 +66,9 @@ class Chain:
                 if end - start > most_bytes:
                     return view
         return None
+
+    def moved(self, twins: Mapping[Storage, Storage]) -> Chain:
+        return Chain(self.form, tuple([twins[storage] for storage in self.storages]))
 
     def permuted(self, dims: Sequence[int], row_rank: int) -> Chain:
         return Chain(forms.permuted(self.form, tuple(dims), row_rank), self.storages)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from math import prod
 
 from vkdelegate.ir.chain import Chain
@@ -46,7 +45,7 @@ class _Fuser:
                 each.place is not Place.ACTIVATION or self._readers[each] for each in step.writes()
             )
             if needed and not self._merge(position, step):
-                self._keep(position, replace(step), self._reads[position])
+                self._keep(position, step.copy(), self._reads[position])
         return [self._kept[position] for position in sorted(self._kept)]
 
     def _keep(self, position: int, step: Step, reads: Iterable[Storage]) -> None:
@@ -131,7 +130,9 @@ class _Fuser:
         )
         if slow and storage.count > _FREE_SCATTERED_ACCESS:
             return False
-        self._keep(position, replace(kernel, sink=sink), kernel.reads())
+        host = kernel.copy()
+        host.sink = sink
+        self._keep(position, host, kernel.reads())
         return True
 
     def _has_later_host(self, epilogue: Chain, storage: Storage) -> bool:

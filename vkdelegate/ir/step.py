@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from operator import attrgetter
 
 from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.features import Features
@@ -46,6 +48,27 @@ class Step:
     def writes(self) -> list[Storage]:
         stored = self.sink.stored if self.sink else None
         return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
+
+    def copy(self) -> Step:
+        return Step(*_fields_of(self))
+
+    def moved(self, twins: Mapping[Storage, Storage]) -> Step:
+        """The same launch over other storages."""
+        step = self.copy()
+        step.push = [
+            PushConstantDataInfo(info.name, info.source.moved(twins), info.attribute)
+            if isinstance(info.source, Tensor)
+            else info
+            for info in self.push
+        ]
+        step.inputs = {name: tensor.moved(twins) for name, tensor in self.inputs.items()}
+        step.outputs = {name: tensor.moved(twins) for name, tensor in self.outputs.items()}
+        step.source = self.source and self.source.moved(twins)
+        step.sink = self.sink and self.sink.moved(twins)
+        return step
+
+
+_fields_of = attrgetter(*[each.name for each in fields(Step)])  # `replace` takes five times as long
 
 
 def binds_within_limits(

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from math import prod
 
 from vkdelegate.errors import UnsupportedError
@@ -23,7 +23,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-class Place(Enum):
+class Place(IntEnum):
     ACTIVATION = auto()  # planned memory, reused once it is dead
     WEIGHT = auto()
     STATE = auto()
@@ -133,6 +133,9 @@ class Tensor(Expr):
             and self.offset % multiple == 0
             and all(size == 1 or stride % multiple == 0 for size, stride in outer)
         )
+
+    def moved(self, twins: Mapping[Storage, Storage]) -> Tensor:
+        return Tensor(twins[self.storage], self.dtype, self.shape, self.strides, self.offset)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Tensor:
         """Any view of the same memory. The caller answers for staying inside this one."""

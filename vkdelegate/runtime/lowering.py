@@ -14,9 +14,9 @@ from vkdelegate.ir.features import Features
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.kernels.pointwise import copy_words
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.table import apply
 from vkdelegate.runtime.bounds import Sizes, check_result
 from vkdelegate.runtime.guards import BoundedBuilder, as_error, check_shape
+from vkdelegate.runtime.repeats import Repeats
 from vkdelegate.runtime.rewrites.attention import AttentionMatcher
 from vkdelegate.runtime.rewrites.norms import recognize_norms
 from vkdelegate.runtime.rewrites.projections import merge_projections
@@ -48,7 +48,7 @@ class Lowering:
     ) -> list[Lowered]:
         graph = self._graph
         values: dict[int, Any] = dict(self._resident)
-        matcher = AttentionMatcher()
+        matcher, repeats = AttentionMatcher(), Repeats(builder)
         where = "the model's inputs"
         try:
             builder.layer = "input"
@@ -59,7 +59,7 @@ class Lowering:
             for node, wanted in zip(self._nodes, self._wanted, strict=True):
                 where = f"{node.op} in {node.layer}" if node.layer else node.op
                 builder.wanted, builder.first_step = wanted, len(builder.steps)
-                self._lower_node(builder, node, values, matcher)
+                self._lower_node(builder, node, values, matcher, repeats)
             where = "the model's results"
             self._check_results(values, sizes)
             builder.layer, builder.half, builder.expendable = "output", False, None
@@ -77,14 +77,19 @@ class Lowering:
                 check_result(graph, graph.values[declared], values[index].shape, sizes)
 
     def _lower_node(
-        self, builder: Builder, node: Node, values: dict[int, Any], matcher: AttentionMatcher
+        self,
+        builder: Builder,
+        node: Node,
+        values: dict[int, Any],
+        matcher: AttentionMatcher,
+        repeats: Repeats,
     ) -> None:
         builder.layer, builder.half, builder.created = node.layer, node.half, []
         state = self._replaced.get(node.outputs[0]) if node.outputs else None
         builder.expendable = None if state is None else values[state]
         arguments = _resolve(node.args, values)
         fused = matcher.replacement(builder, node.op, arguments)
-        results = apply(builder, node.op, arguments) if fused is None else [fused]
+        results = repeats.apply(node.op, arguments) if fused is None else [fused]
         if len(results) != len(node.outputs):
             raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
         if fused is None and results:
