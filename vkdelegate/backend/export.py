@@ -17,6 +17,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkdelegate.backend.overhead import less_overhead
+from vkdelegate.backend.repairs import repaired_shapes
 from vkdelegate.backend.symbols import SYMBOLIC, example
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.partitioner import VulkanPartitioner
@@ -116,6 +117,7 @@ def _methods(model: Any) -> dict[str, ExportedProgram]:
 
 
 @less_overhead()
+@repaired_shapes()
 def trace(
     model: torch.nn.Module, inputs: Any, kwargs: Any, dynamic_shapes: Any, strict: bool
 ) -> ExportedProgram:
@@ -163,6 +165,7 @@ class _Planning(MemoryPlanningPass):  # type: ignore[misc]
 
 
 @less_overhead()
+@repaired_shapes()
 def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)

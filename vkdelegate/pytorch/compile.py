@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from vkdelegate.backend.export import export
+from vkdelegate.backend.repairs import repaired_shapes
 from vkdelegate.errors import ExportError, UnsupportedError
 from vkdelegate.runtime.conversion import unwrap
 from vkdelegate.runtime.model import load
@@ -135,7 +136,8 @@ def _trace(
     plain = torch.contiguous_format
     examples = [args[position].detach().clone(memory_format=plain) for position in closure.passed]
     try:
-        return closure, torch.export.export(closure, (*examples, _MARKER), strict=False)
+        with repaired_shapes():
+            return closure, torch.export.export(closure, (*examples, _MARKER), strict=False)
     except Exception as error:
         raise ExportError(f"torch.export cannot trace the compiled graph: {error}") from error
 
