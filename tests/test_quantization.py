@@ -6,6 +6,7 @@ from exporting import Wrap, assert_matches, export, lower
 from harness import check, rand, record
 from torch import nn
 from torchao import quantization as ao
+from torchao.kernel import intmm
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -74,6 +75,15 @@ def test_int8_products_are_exact(level):
     features = open_device().features
     variant = ".cooperative" if features.int8_fragment else ".dot" * features.packed_dot
     assert f"gemm_integer{variant}" in check(torch._int_mm, a, b)
+
+
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_uint8_by_int8_products_are_exact(level, is_weight):
+    a = torch.randint(256, (19, 321), dtype=torch.uint8)
+    b = torch.randint(-128, 128, (321, 23), dtype=torch.int8)
+    a[0], a[1], b[:, 0] = 255, 0, -128
+    found = run(lambda a: torch._int_mm(a, b), a) if is_weight else run(torch._int_mm, a, b)
+    assert torch.equal(found, a.int() @ b.int())
 
 
 def test_int8_products_beyond_float32_and_beyond_a_binding(baseline, restrict):
@@ -189,17 +199,22 @@ TORCHAO_CONFIGS = {
     "dynamic by int4": (ao.Int8DynamicActivationIntxWeightConfig(torch.int4), "int4"),
     "int8": (ao.Int8WeightOnlyConfig(), "int8"),
     "dynamic by int8": (ao.Int8DynamicActivationInt8WeightConfig(), "gemm_integer"),
+    "unsigned by int8": (ao.Int8DynamicActivationInt8WeightConfig(), "gemm_integer"),
 }
 
 
 @pytest.mark.parametrize("name", TORCHAO_CONFIGS)
-def test_torchao_configs(name):
+def test_torchao_configs(name, monkeypatch):
+    # torchao writes another graph on a host that has VNNI and lacks AMX.
+    monkeypatch.setattr(intmm, "_cpu_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(intmm, "_cpu_is_vnni_supported", lambda: name.startswith("unsigned"))
     model, (config, kernel) = Small(), TORCHAO_CONFIGS[name]
     kinds = (nn.Linear, nn.Embedding) if name.startswith("int4") else nn.Linear
     model.down = nn.Identity()  # its input's last bits, and so its codes, may differ from eager's
     ao.quantize_(model, config, lambda module, _: isinstance(module, kinds))
     exported = export(model, *TOKENS[1], dynamic_shapes=(ROWS,))
     assert exported.graph
+    assert not any(op.startswith("aten.sum") and "by int8" in name for op in exported.ops)
     assert_matches(exported, model, *TOKENS)
     for tokens in TOKENS:
         kernels = kernels_of(exported, *tokens)

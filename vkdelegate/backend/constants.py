@@ -148,9 +148,11 @@ def _is_repeatable(node: Node) -> bool:
 
 
 def _unpacks(node: Node) -> bool:
+    """Whether it widens codes. A few sums of them, which take less room, do not count."""
     operands = [value for operand in node.all_input_nodes for value in calls.results(operand)]
-    packed = any(v.dtype in (torch.int8, torch.uint8) and v.numel() > 1 for v in operands)
-    return packed and any(result.element_size() > 1 for result in calls.results(node))
+    codes = max((v.numel() for v in operands if v.dtype in (torch.int8, torch.uint8)), default=0)
+    widens = any(result.element_size() > 1 for result in calls.results(node))
+    return widens and 1 < codes < _byte_size(node)
 
 
 def _byte_size(node: Node) -> int:

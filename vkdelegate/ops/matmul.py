@@ -17,6 +17,8 @@ from vkdelegate.ops.projections import note_stack, product_from_origins
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.views import split_with_sizes
 
+_UINT8_MIDDLE = 128
+
 
 @operator("mm", "bmm", "mv", "dot")
 @operator("matmul", whole=True)
@@ -46,11 +48,20 @@ def linears(
 @operator("_int_mm")
 def int_mm(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
     require(
-        a.rank == b.rank == 2 and a.dtype is b.dtype is DType.INT8, "it multiplies int8 matrices"
+        a.rank == b.rank == 2 and a.dtype in (DType.INT8, DType.UINT8) and b.dtype is DType.INT8,
+        "it takes a matrix of int8 or uint8, and one of int8",
     )
     if a.shape[1] != b.shape[0] or not a.numel or not b.numel:
         return as_tensor(builder, product(builder, a, b), DType.INT32)
-    return integer_gemm.multiply(builder, a, b)
+    if a.dtype is DType.INT8:
+        return integer_gemm.multiply(builder, a, b)
+    centred = builder.compute(a - _UINT8_MIDDLE, DType.INT8)
+    share_of_middle = builder.prepacked(_column_sums, b) * _UINT8_MIDDLE
+    return builder.compute(int_mm(builder, centred, b) + share_of_middle, DType.INT32)
+
+
+def _column_sums(builder: Builder, matrix: Tensor) -> Tensor:
+    return reduce(builder, matrix, [0], Reduction.SUM)
 
 
 @operator("addmm", "baddbmm", "addmv")
