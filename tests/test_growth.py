@@ -4,11 +4,14 @@ import sys
 from itertools import combinations
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from harness import rand, record, to_array
+from torch.export import graph_signature
 
+from vkdelegate.backend.overhead import less_overhead
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.tensor import Storage
 from vkdelegate.runtime.memory_plan import plan_memory
@@ -49,6 +52,19 @@ def lines_to_plan(function, turns):
 def test_planning_is_linear_in_the_nodes(function):
     _, few, many = (lines_to_plan(function, turns) for turns in (2, 30, 300))
     assert many <= 12 * few
+
+
+def test_retracing_reads_the_signature_and_the_siblings_a_few_times(monkeypatch):
+    layers = torch.nn.Sequential(*[torch.nn.BatchNorm1d(2) for _ in range(12)]).eval()
+    program = torch.export.export(layers, (rand(3, 2),))
+    readings, comparisons = Mock(wraps=graph_signature._immutable_dict), Mock(return_value=False)
+    monkeypatch.setattr(graph_signature, "_immutable_dict", readings)
+    monkeypatch.setattr(sys.modules["torch.export.unflatten"], "_is_call_name", comparisons)
+    with less_overhead():
+        retraced = program.run_decompositions({})
+    assert 0 < readings.call_count < len(program.state_dict)
+    assert not comparisons.called
+    assert retraced.graph_signature.input_specs == program.graph_signature.input_specs
 
 
 @pytest.mark.parametrize("wave_count", [1, 15, 16, 17, 256, 600])
