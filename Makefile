@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test fuzz soak conformance models lint format shaders runner check-install
+.PHONY: demo test fuzz soak conformance models examples lint format shaders runner check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -19,6 +19,9 @@ conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a patte
 
 models: ## check whole models against PyTorch, after downloading about 1 GB; MODELS picks some
 	@$(GPU) python -m scripts.models $(MODELS)
+
+examples: ## run the examples, and the manual's code that downloads
+	@$(GPU) --validation --compiler pytest --downloads tests/check_examples.py tests/test_docs.py
 
 fuzz: ## run 20,000 damaged files; FUZZ_ARGS passes --cases or --first
 	@$(GPU) --validation python -m scripts.stress.fuzz $(FUZZ_ARGS)

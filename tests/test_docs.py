@@ -1,6 +1,6 @@
 """Runs the code in the README and the manual, each page from top to bottom.
 
-Code that downloads a model is only compiled, unless pytest is given `--downloads`.
+Code that downloads a model is only compiled here. `make examples` runs it too.
 """
 
 import re
