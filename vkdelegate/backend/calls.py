@@ -58,8 +58,9 @@ _SIZE_FUNCTIONS: dict[Any, str] = {
     round: "round",
 }
 
-# Every tensor is logically row-major, so the order of dimensions in memory means nothing here.
-_WITHOUT_DIM_ORDER = {
+_ATEN_EQUIVALENTS = {
+    "transformers.grouped_mm_fallback": torch.ops.aten._grouped_mm.default,
+    # Every tensor is logically row-major, so the order of dimensions in memory means nothing here.
     "dim_order_ops._to_dim_order_copy": torch.ops.aten._to_copy.default,
     "dim_order_ops._clone_dim_order": torch.ops.aten.clone.default,
     "dim_order_ops._empty_dim_order": torch.ops.aten.empty.memory_format,
@@ -106,7 +107,7 @@ def overload(node: Node) -> Any:
     if node.op != "call_function" or not hasattr(node.target, "_schema"):
         return None
     target = node.target._op if isinstance(node.target, EdgeOpOverload) else node.target
-    return _WITHOUT_DIM_ORDER.get(operator_name(target), target)
+    return _ATEN_EQUIVALENTS.get(operator_name(target), target)
 
 
 def operator_name(target: Any) -> str:

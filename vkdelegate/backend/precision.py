@@ -35,12 +35,12 @@ _BOUNDED = _aten(
 _CLAMPS = _aten("clamp hardtanh")
 _SUMS = _aten("sum prod cumsum cumprod var var_mean std linalg_vector_norm")
 _INVERSES = _aten("rsqrt reciprocal")
-_GROWING = _SUMS | _INVERSES | _aten("exp exp2 square cosh sinh arange linspace")
-_MAGNIFYING = _aten("sin cos tan floor ceil round trunc fmod remainder floor_divide")
+_GROWING = _SUMS | _INVERSES | _aten("exp exp2 square cosh sinh arange linspace histc")
+_MAGNIFYING = _aten("sin cos tan floor ceil round trunc fmod remainder floor_divide histc")
 _MATRIX_PRODUCTS = _aten("mm bmm addmm baddbmm matmul linear mv addmv dot")
 _PRODUCTS = _MATRIX_PRODUCTS | _aten(
     "convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
-    "scaled_dot_product_attention lstm gru"
+    "scaled_dot_product_attention lstm gru _grouped_mm"
 )
 _NUMERIC_ARGUMENTS = frozenset(  # where a number is a value, and not a size or an index
     {"self", "other", "s", "value", "fill_value", "exponent", "alpha", "min", "max"}
@@ -50,7 +50,7 @@ _MOVES = calls.VIEWS | _aten(
     "index_copy scatter slice_scatter select_scatter"
 )
 _MOVES |= {"vkdelegate.attend"}  # its cache only gains rows
-_TAKES_INDICES = _MOVES | _aten("_embedding_bag index_add scatter_add scatter_reduce")
+_TAKES_INDICES = _MOVES | _aten("_embedding_bag _grouped_mm index_add scatter_add scatter_reduce")
 
 
 def peak(tensor: torch.Tensor) -> float:
