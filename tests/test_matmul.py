@@ -64,3 +64,9 @@ def test_addmm_ignores_bias_when_beta_is_zero():
 
 def test_linear_with_a_vector_weight():
     check(F.linear, rand(5, 12), rand(12))
+
+
+@pytest.mark.parametrize("batch", [(), (0,), (2, 3)])
+def test_bilinear(batch):
+    weight, bias = rand(5, 7, 4), rand(5)
+    check(lambda a, b: F.bilinear(a, b, weight, bias), rand(*batch, 7), rand(*batch, 4))

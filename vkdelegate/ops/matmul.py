@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Shape, broadcast_shapes
-from vkdelegate.ir.tensor import Tensor
+from vkdelegate.ir.expr import Expr, Shape, as_expr, broadcast_shapes
+from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.kernels import gemm, integer_gemm
 from vkdelegate.kernels.operands import stacked
 from vkdelegate.kernels.rows import Reduction, reduce
@@ -76,6 +77,23 @@ def addmm(
     if beta != 0:  # PyTorch then ignores the bias, NaN and all
         result = result + (bias if beta == 1 else bias * beta)
     return as_tensor(builder, result, a.dtype)
+
+
+@operator("_trilinear")
+def trilinear(builder: Builder, *arguments: Any) -> Tensor:
+    """`nn.Bilinear` comes as this: a sum over the product of three tensors, each given new axes."""
+    factors, axes, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = factors[0].rank + len(axes[0])
+    terms = as_expr(1)
+    for factor, new in zip(factors, axes):
+        for dim in sorted(wrap_dim(dim, rank) for dim in new):
+            factor = factor.unsqueeze(dim)
+        require(factor.rank == rank, "its three tensors must come to one rank")
+        terms = terms * factor
+    dims = sorted({wrap_dim(dim, rank) for dim in summed})
+    result = reduce(builder, terms, dims, Reduction.SUM) if dims else terms
+    kept = [size for dim, size in enumerate(terms.shape) if dim not in dims]
+    return builder.reshape(as_tensor(builder, result, factors[0].dtype), kept)
 
 
 def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
