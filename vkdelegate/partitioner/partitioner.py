@@ -20,6 +20,7 @@ from vkdelegate.backend.precision import Precision, is_float32, peak
 from vkdelegate.backend.symbols import Bounds, read_bounds, shape_environment
 from vkdelegate.errors import ExportError
 from vkdelegate.partitioner import preparation
+from vkdelegate.partitioner.complex_numbers import split_complex
 from vkdelegate.partitioner.grouping import Grouping
 from vkdelegate.partitioner.report import PartitionReport, Refusal
 from vkdelegate.partitioner.selection import BLOCKED, OperatorList
@@ -75,6 +76,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         program = preparation.decompose(
             exported_program, lambda node: self._allows(node) and node not in self._block
         )
+        split_complex(program)
         preparation.separate_outputs(program)
         preparation.add_token(program)
         preparation.lift_scalars(program)
