@@ -40,6 +40,19 @@ def test_weights_and_activations_are_half_and_vectors_are_not():
     assert narrowed(kept) == {"1.weight"}
 
 
+def test_a_kept_module_adds_to_a_residual_stream_without_overflow():
+    def function(self, x):
+        x = x + self.loud(x)
+        x = x + self.quiet(self.norm(x))
+        return self.norm(x)
+
+    model = Wrap(function, loud=nn.Linear(32, 32), quiet=nn.Linear(32, 32), norm=nn.LayerNorm(32))
+    model.loud.weight.data.fill_diagonal_(6e4)
+    exported = export_half(model, X * 4, keep_fp32=["loud"])
+    assert halves(exported) == ["native_layer_norm", "linear", "native_layer_norm"]
+    assert_matches(exported, model, (X * 4,), tolerance=5e-3)
+
+
 def test_angles_stay_float32_until_they_are_bounded():
     def function(self, x, positions, time):
         angles = positions.float()[:, None] @ self.frequencies

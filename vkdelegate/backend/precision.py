@@ -115,12 +115,13 @@ class Precision:
     def halves(self, live: Mapping[Node, Call], kept: Callable[[Node], bool]) -> set[Node]:
         """The live calls that may round to half, and the held tensors that may be stored so."""
         halves = set()
+        unrounded = self._unrounded(live, kept)
         read_in_full: set[Node] = set()
         for node, call in reversed(list(live.items())):
             only_views = call.function in calls.VIEWS
             if (
                 self._may_round(node)
-                and not kept(node)
+                and node not in unrounded
                 and not (only_views and node in read_in_full)
             ):
                 halves.add(node)
@@ -132,6 +133,22 @@ class Precision:
             if source not in read_in_full and self._may_round(source) and not _is_vector(node):
                 halves.add(node)
         return halves
+
+    def _unrounded(self, live: Mapping[Node, Call], kept: Callable[[Node], bool]) -> set[Node]:
+        """The kept calls, and what is made of their results up to the next layer or bound.
+
+        So a module whose results overflow half can add them to a residual stream.
+        """
+        found, large = set(), set()
+        for node, call in live.items():
+            inherits = not _is_layer(call) and any(
+                calls.producer(operand) in large for _, operand in call.operands()
+            )
+            if kept(node):
+                found.add(node)
+            if (inherits or node in found) and is_float32(node) and node not in self._bounded:
+                large.add(node)
+        return found | large
 
     def _may_round(self, node: Node) -> bool:
         picks_statistics = node in self._bounded and any(

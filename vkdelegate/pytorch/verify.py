@@ -197,7 +197,7 @@ def _explain(result: Verification, loaded: Model, calls: list[Any]) -> Verificat
         cause = "overflows"
         detail = (
             f"It first overflows float16 in {place}, where values reach {found.peak:.3g}. "
-            "Add that module, and those that read its result, to keep_fp32."
+            "Add that module, and any product that reads its result, to keep_fp32."
         )
     return replace(
         result, cause=cause, layer=node.layer, source=node.source, op=node.op, detail=detail
