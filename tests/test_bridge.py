@@ -148,6 +148,15 @@ def test_failures_on_either_side_are_ours_and_leave_the_state():
     assert model(index, one) == -3
 
 
+def test_a_runtime_for_another_torch_does_not_blame_the_inputs(mixed, monkeypatch):
+    def misread(*args):
+        raise RuntimeError("tensor does not have a device")  # executorch 1.5.1, with torch 2.11
+
+    monkeypatch.setattr("executorch.runtime.Method.execute", misread)
+    with pytest.raises(vkdelegate.UnsupportedError, match="another release of torch"):
+        vkdelegate.load(mixed[1])([[1, 2, 3]])
+
+
 def test_an_error_in_the_delegate_comes_through(mixed, monkeypatch):
     def fail(*args):
         raise vkdelegate.DeviceLostError("The device is gone.")

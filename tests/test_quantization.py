@@ -77,6 +77,7 @@ def test_int8_products_are_exact(level):
     assert f"gemm_integer{variant}" in check(torch._int_mm, a, b)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="this torch has no such product")
 @pytest.mark.parametrize("is_weight", [False, True])
 def test_uint8_by_int8_products_are_exact(level, is_weight):
     a = torch.randint(256, (19, 321), dtype=torch.uint8)

@@ -17,6 +17,8 @@ from vkdelegate.runtime.model_file import ModelFile
 if TYPE_CHECKING:
     from vkdelegate.runtime.weights import Weights
 
+_FOREIGN_TENSOR = "tensor does not have a device"  # what it makes of another torch's tensors
+
 
 class NativeProgram:
     """A file inside ExecuTorch's runtime, with our delegates on the given weights."""
@@ -50,6 +52,11 @@ class NativeProgram:
         except Error:
             raise
         except Exception as error:
+            if _FOREIGN_TENSOR in str(error):
+                raise UnsupportedError(
+                    "ExecuTorch's runtime was built for another release of torch. Install the one "
+                    "that goes with your executorch: torch 2.13 for 1.5.1, or 2.15 for 1.6.0."
+                ) from error
             raise InputError(
                 f"ExecuTorch's runtime failed on these inputs: {error}. "
                 "Its own message, on standard error, has the cause."
