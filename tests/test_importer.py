@@ -78,14 +78,14 @@ def convolutional():
     return model, x, theirs(model, x, force_fp16=True)
 
 
-def test_convolutions_fuse_as_in_our_own_export(convolutional):
+def test_convolutions_fuse_as_in_our_own_export(convolutional, many_bindings):
     model, x, data = convolutional
     assert "et_vk.conv_with_clamp" in operators(data)
     ours = vkdelegate.export(model, x, precision="fp16")
     assert check(data, model, [x], tolerance=4e-3) == check(ours, model, [x], tolerance=4e-3)
 
 
-def test_attention_that_was_cut_up_is_whole_again():
+def test_attention_that_was_cut_up_is_whole_again(many_bindings):
     def forward(self, tokens, mask):
         x = self.table(tokens)
         q, k, v = (f(x).unflatten(2, (2, 16)).transpose(1, 2) for f in (self.q, self.k, self.v))

@@ -72,7 +72,7 @@ def test_long_prompts_are_read_in_parts_and_a_full_cache_is_an_error(llama):
         )
 
 
-def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama):
+def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama, many_bindings):
     with vkdelegate.load(llama[1]) as loaded:
         delegate = loaded._method._shortcut.delegate
         inputs = loaded._method._shortcut.arguments([np.array([[1]]), np.array([0])])
