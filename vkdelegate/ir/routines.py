@@ -22,7 +22,7 @@ from vkdelegate.ir.form import (
     View,
     remembered,
 )
-from vkdelegate.ir.step import Step
+from vkdelegate.ir.step import Step, operand_key
 from vkdelegate.ir.tensor import Storage, window_of
 
 _WORD = 0xFFFFFFFF
@@ -99,9 +99,9 @@ class _Linker:
         self.words += [0] * (self.room - len(self.words))
 
     def name(self, view: View, operand: _Operand) -> str:
-        """A load's binding. Those from one storage share it, if one can cover the storage."""
+        """A load's binding."""
         identity, _, binds_whole = operand
-        key = identity if binds_whole else (identity, view[1:])
+        key = operand_key(identity, view, binds_whole)
         return self._names.setdefault(key, f"operand{len(self._names)}")
 
     def _cover(self, name: str, form: Form, view: View, operand: _Operand) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
 from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.features import Features
+from vkdelegate.ir.form import View
 from vkdelegate.ir.push_constants import PushConstantDataInfo
 from vkdelegate.ir.tensor import Storage, Tensor
 
@@ -71,18 +72,22 @@ class Step:
 _fields_of = attrgetter(*[each.name for each in fields(Step)])  # `replace` takes five times as long
 
 
+def operand_key(storage: Hashable, view: View, binds_whole: bool) -> Hashable:
+    """Loads with the same key share a binding: all from one storage, if one can cover it."""
+    return storage if binds_whole else (storage, view[1:])
+
+
 def binds_within_limits(
     step: Step, source: Chain | None, sink: Chain | None, features: Features
 ) -> bool:
     """Whether the step could bind all that it needs, had it these chains."""
     limit, checks = features.max_binding_bytes, False
-    operands: set[object] = set()
+    operands: set[Hashable] = set()
     for chain in filter(None, (source, sink)):
         if chain.oversized_view(limit):
             return False
         checks |= chain.form.checks
         for view, storage in zip(chain.form.loads, chain.loaded()):
-            # Loads from one storage share a binding, if one can cover it.
-            operands.add(storage if storage.byte_size <= limit else (storage, view[1:]))
+            operands.add(operand_key(storage, view, storage.byte_size <= limit))
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
     return len(operands) <= min(MAX_OPERANDS, features.max_buffers - others)

@@ -7,7 +7,7 @@ import math
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder, halves
-from vkdelegate.ir.expr import Expr, Position, call, cast, positions, where
+from vkdelegate.ir.expr import Expr, Position, call, cast, clamp, positions, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
@@ -60,7 +60,7 @@ def _by_group(builder: Builder, x: Tensor, weights: Tensor, groups: Tensor, firs
             for start, size in spans
         )
         return where(groups < first + middle, low, high)
-    group = call("minimum", call("maximum", groups.unsqueeze(2) - first, 0), count - 1)
+    group = clamp(groups.unsqueeze(2) - first, 0, count - 1)
     _, column, term = positions((x.shape[0], width, length))
     terms = x.unsqueeze(1) * builder.take(weights, [group, term, column])
     return reduce(builder, terms, [2], Reduction.SUM).select(2, 0)
