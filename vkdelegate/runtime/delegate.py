@@ -18,6 +18,7 @@ from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.lowering import Lowered, Lowering
 from vkdelegate.runtime.nodes import DispatchNode
 from vkdelegate.runtime.plan import Plan, Recording
+from vkdelegate.runtime.threads import copy_into, copy_of
 from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.weights import Weights
 
@@ -67,7 +68,7 @@ class Delegate:
             recording = plan.recordings.get(()) or self._record(plan, (), [])
             self._execute(plan, recording, inputs)
             return [
-                plan.outputs[at] if array is None else array.copy()
+                plan.outputs[at] if array is None else copy_of(array)
                 for at, array in enumerate(recording.outputs)
             ]
 
@@ -201,7 +202,7 @@ class Delegate:
         recording = plan.recordings.get(key) or self._record(plan, key, borrowed)
         self._execute(plan, recording, inputs)
         return [
-            results[at] if array is None else array.copy()
+            results[at] if array is None else copy_of(array)
             for at, array in enumerate(recording.outputs)
         ]
 
@@ -209,7 +210,7 @@ class Delegate:
         if self._context.troubled:  # an interrupted call may still be reading the inputs
             self._context.recover()
         for at, array in recording.inputs:
-            array[...] = inputs[at]
+            copy_into(array, inputs[at])
         fault = recording.fault
         if fault is not None:
             fault[0] = 0

@@ -34,10 +34,10 @@ class Runner(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class _Shortcut:
-    """For a method that is one delegate call: the way for arrays that need no conversion."""
+    """For a method that is one delegate call: the way for inputs that need no conversion."""
 
     delegate: Delegate
-    dtypes: list[np.dtype[Any]]
+    dtypes: list[tuple[np.dtype[Any], DType | None]]
     arguments: Callable[[Sequence[Any]], Sequence[Any]]
     output: Callable[[list[Any]], Any]
 
@@ -67,14 +67,17 @@ class Method:
         shortcut = self._shortcut
         try:
             if shortcut is not None and not self._context.troubled:
-                for value, dtype in zip(given, shortcut.dtypes):
-                    if type(value) is not _ARRAY or value.dtype is not dtype:
+                on_device = False
+                for value, (host_type, device_type) in zip(given, shortcut.dtypes):
+                    if type(value) is DeviceTensor and value._dtype is device_type:
+                        on_device = True
+                    elif type(value) is not _ARRAY or value.dtype is not host_type:
                         break
                 else:
                     with self._lock:
                         if self._runner is None:  # closed by another thread, just now
                             raise closed_error()
-                        results = shortcut.delegate.run(shortcut.arguments(given))
+                        results = shortcut.delegate.run(shortcut.arguments(given), on_device)
                     return shortcut.output(results)
             return self.signature.output_tree.build(iter(self.run(given)))
         except MemoryError as error:
@@ -141,7 +144,7 @@ def _find_shortcut(plan: pte.Method, signature: Signature, runner: Runner) -> _S
 
     return _Shortcut(
         step.delegate,
-        [pte.storage_type(dtype) for dtype in dtypes],
+        [(pte.storage_type(dtype), _DEVICE_TYPES.get(dtype)) for dtype in dtypes],
         itemgetter(*argument_order) if len(argument_order) > 1 else tuple,
         itemgetter(0) if tree.kind is Kind.LEAF else output,
     )

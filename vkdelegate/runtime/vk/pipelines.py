@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from vkdelegate.glsl.module import PUSH_CONSTANT_BYTES
+from vkdelegate.runtime.threads import side_by_side
 from vkdelegate.runtime.vk import disk_cache
 from vkdelegate.runtime.vk.api import NULL, Handle, call, ffi, lib, vk
 from vkdelegate.runtime.vk.context import Context, Owned
@@ -87,7 +85,7 @@ class Pipelines:
                 if key not in self._ready:
                     self._ready[key] = self._create(key, codes[key], caches[batches[key]], scratch)
 
-            _side_by_side(create, keys)
+            side_by_side(create, keys)
             if new:
                 disk_cache.write(self._path(new_batch), self._contents(caches[new_batch]))
         for key in new:
@@ -136,13 +134,3 @@ def _open_cache(owner: Owned, contents: bytes) -> Handle:
     info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(contents))
     info.pInitialData = ffi.from_buffer(contents)
     return owner.create("PipelineCache", info)
-
-
-def _side_by_side(create: Callable[[PipelineKey], None], keys: list[PipelineKey]) -> None:
-    if len(keys) > 1:
-        # No thread can start once Python is exiting, or where the system has none left.
-        workers = min(len(keys), os.cpu_count() or 1)
-        with suppress(RuntimeError), ThreadPoolExecutor(workers) as pool:
-            list(pool.map(create, keys))
-    for key in keys:
-        create(key)
