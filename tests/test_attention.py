@@ -32,6 +32,12 @@ def test_scores_that_keep_rising_for_only_some_queries(half):
     check(attention, query, key, value, half=half)
 
 
+@pytest.mark.parametrize("scale", [-0.3, 0.0, 1e9])
+def test_odd_scales(half, scale):
+    query, key, value = (each.mul(4).round() for each in operands())  # the products are exact
+    check(partial(attention, scale=scale), query, key, value, half=half)
+
+
 def test_causal_with_grouped_heads(half):
     check(
         partial(attention, is_causal=True, enable_gqa=True, scale=0.4),

@@ -199,6 +199,14 @@ def test_scalars_are_compared_in_the_tensors_type():
     check(lambda x: (x == 0.1, x > 0.1), torch.tensor([0.1, 0.2], dtype=torch.float16))
 
 
+def test_rounding_to_half_is_exact_at_and_around_every_tie(level):
+    halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
+    ties = (halves + torch.cat([halves[1:], torch.tensor([65536.0])])) / 2
+    around = [ties.nextafter(torch.tensor(toward)) for toward in (0.0, torch.inf)]
+    sizes = torch.cat([halves, ties, *around, torch.tensor([1e30, torch.inf, torch.nan])])
+    check(lambda x: x.half().float() * 2, torch.cat([sizes, -sizes]), tolerance=0)
+
+
 def test_scalars_may_exceed_a_half():
     check(lambda x: (x * 1e5, x / 1e5), torch.tensor([0.0, 0.25, 900], dtype=torch.float16))
 

@@ -155,6 +155,27 @@ def test_attention_to_a_cache(queries, width, capacity, start, window, level, re
     assert any("split 3" in kernel for kernel in kernels) == (capacity > 2048)
 
 
+@pytest.mark.parametrize(
+    ("queries", "width", "capacity", "start", "window"),
+    [(32, 16, 32, 0, None), (45, 20, 600, 131, None), (70, 16, 600, 530, 50), (33, 16, 90, 5, 7)],
+)
+@pytest.mark.parametrize("half", [False, True])
+def test_a_prompt_is_read_by_flash_attention(
+    queries, width, capacity, start, window, half, kernel_for, many_bindings
+):
+    query, key, value = (rand(2, heads, queries, width) for heads in (4, 2, 2))
+    cache = rand(2, 2, 2, capacity, width)
+    cache[:, :, :, start:] = torch.nan
+    kernels = check(
+        lambda *operands: attend(*operands, 0.3, window),
+        *(query, key, value, cache, torch.tensor([start])),
+        half=half,
+    )
+    (kernel,) = [each for each in kernels if each.startswith("attention")]
+    assert kernel.startswith(kernel_for("attention", half))
+    assert kernel.endswith(" cached")
+
+
 @pytest.mark.parametrize(("rows", "depth", "half"), [(1, 576, True), (3, 4100, False)])
 def test_a_written_out_norm_joins_the_next_product(rows, depth, half, level):
     gain, weight = rand(depth), rand(22, depth)

@@ -1,15 +1,24 @@
 #version 450
-// Flash attention on cooperative matrices. A subgroup takes one fragment's height of queries, and
+#pragma variant CONVERSIONS
+// Flash attention on cooperative matrices. A subgroup takes DOWN fragments' height of queries, and
 // holds their scores for one tile of keys at a time in registers.
 //
 // No invocation knows which rows its elements of a fragment belong to. So each row's reference
-// score and total are fragments too, repeated along the row. The reference need only be near the
-// row's maximum; it is raised, through shared memory, only when a score exceeds it by HEADROOM.
+// score is a fragment too, repeated along the row. The reference need only be near the row's
+// maximum, and is raised only when a score exceeds it by HEADROOM.
+#ifdef CONVERSIONS
+#extension GL_NV_cooperative_matrix2 : require
+#endif
 #include "lib/cooperative.glsl"
 #include "attention/operands.glsl"
 
+layout(constant_id = 10) const uint DOWN = 1;
+// Whether the tiles in which no key is hidden get a loop of their own: faster, but twice the code.
+layout(constant_id = 11) const bool TWO_LOOPS = false;
+
 const float HEADROOM = 8;  // weights stay below 256, far inside float16
 
+const uint OWN_QUERIES = DOWN * FRAGMENT_M;
 const uint KEY_STEPS = (KEY_WIDTH + FRAGMENT_K - 1) / FRAGMENT_K, VALUE_STEPS = TILE_KEYS / FRAGMENT_K;
 const uint SCORES = TILE_KEYS / FRAGMENT_N, RESULTS = (VALUE_WIDTH + FRAGMENT_N - 1) / FRAGMENT_N;
 
@@ -28,30 +37,14 @@ shared uvec4 tiles[LOOP_SIZE > TILE_QUERIES * KEY_PITCH ? LOOP_SIZE : TILE_QUERI
 
 uint scratch, first_own_query;
 uvec4 keys_fetched[KEY_LOADS], values_fetched[VALUE_LOADS];
-Left queries[KEY_STEPS];
-Sums scores[SCORES], results[RESULTS], reference, total;
+// Fragment i down and j across is at j * DOWN + i.
+Left queries[KEY_STEPS * DOWN];
+Sums scores[SCORES * DOWN], results[RESULTS * DOWN], reference[DOWN], total[DOWN];
 
-// Elements are touched only in these. In a loop over an array, the array would leave the registers.
-Sums maximum(Sums a, Sums b) {
-    [[unroll]] for (int e = 0; e < a.length(); e++) a[e] = max(a[e], b[e]);
-    return a;
-}
+// Where a fragment whose rows are `chunks` long lies in the scratch area.
+uint scratch_at(uint index, uint chunks) { return scratch + index % DOWN * FRAGMENT_M * PITCH + index / DOWN * chunks; }
 
-Sums power_of_two(Sums exponents) {
-    [[unroll]] for (int e = 0; e < exponents.length(); e++) exponents[e] = exp2(exponents[e]);
-    return exponents;
-}
-
-Sums inverse_totals(Sums totals) {
-    [[unroll]] for (int e = 0; e < totals.length(); e++) totals[e] = inverse_total(totals[e]);
-    return totals;
-}
-
-bool any_above(Sums values, float limit) {
-    float most = LOWEST;
-    [[unroll]] for (int e = 0; e < values.length(); e++) most = max(most, values[e]);
-    return subgroupAny(most > limit);
-}
+#include "attention/fragments.glsl"
 
 void load_queries() {
     [[unroll]] for (uint first = 0; first < TILE_QUERIES * KEY_CHUNKS; first += GROUP_SIZE) {
@@ -61,8 +54,9 @@ void load_queries() {
         if (has_turn(first / GROUP_SIZE, TILE_QUERIES * KEY_CHUNKS)) tiles[row * KEY_PITCH + chunk] = halves;
     }
     barrier();
-    [[unroll]] for (uint step = 0; step < KEY_STEPS; step++) {
-        coopMatLoad(queries[step], tiles, gl_SubgroupID * FRAGMENT_M * KEY_PITCH + step * FRAGMENT_K / 8, KEY_PITCH, ROW_MAJOR);
+    [[unroll]] for (uint at = 0; at < KEY_STEPS * DOWN; at++) {
+        uint row = gl_SubgroupID * OWN_QUERIES + at % DOWN * FRAGMENT_M;
+        coopMatLoad(queries[at], tiles, row * KEY_PITCH + at / DOWN * FRAGMENT_K / 8, KEY_PITCH, ROW_MAJOR);
     }
 }
 
@@ -70,12 +64,12 @@ void fetch_tile(uint first_key) {
     [[unroll]] for (uint i = 0; i < KEY_LOADS; i++) {
         uint index = i * GROUP_SIZE + invocation_index(), key = first_key + index / KEY_CHUNKS, chunk = index % KEY_CHUNKS;
         bool inside = key < end_key && chunk < KEY_WIDTH / 8;
-        keys_fetched[i] = inside ? key_quads[(key_start + key * p.key_strides[2]) / 8 + chunk] : uvec4(0);
+        keys_fetched[i] = inside ? key_quads[key * (p.key_strides[2] / 8) + (key_start / 8 + chunk)] : uvec4(0);
     }
     [[unroll]] for (uint i = 0; i < VALUE_LOADS; i++) {
         uint index = i * GROUP_SIZE + invocation_index(), key = first_key + index / VALUE_CHUNKS, chunk = index % VALUE_CHUNKS;
         bool inside = key < end_key && chunk < VALUE_WIDTH / 8;
-        values_fetched[i] = inside ? value_quads[(value_start + key * p.value_strides[2]) / 8 + chunk] : uvec4(0);
+        values_fetched[i] = inside ? value_quads[key * (p.value_strides[2] / 8) + (value_start / 8 + chunk)] : uvec4(0);
     }
 }
 
@@ -93,120 +87,155 @@ void share_tile() {
 }
 
 void multiply_keys() {
-    [[unroll]] for (uint j = 0; j < SCORES; j++) scores[j] = Sums(0);
+    [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) scores[at] = Sums(0);
     [[unroll]] for (uint step = 0; step < KEY_STEPS; step++) {
         [[unroll]] for (uint j = 0; j < SCORES; j++) {
             Right keys;
             coopMatLoad(keys, tiles, j * FRAGMENT_N * KEY_PITCH + step * FRAGMENT_K / 8, KEY_PITCH, COLUMN_MAJOR);
-            scores[j] = coopMatMulAdd(queries[step], keys, scores[j]);
+            [[unroll]] for (uint i = 0; i < DOWN; i++) {
+                scores[j * DOWN + i] = coopMatMulAdd(queries[step * DOWN + i], keys, scores[j * DOWN + i]);
+            }
         }
     }
-    [[unroll]] for (uint j = 0; j < SCORES; j++) scores[j] = scores[j] * (p.scale * LOG2_E);
+    [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) scores[at] = scores[at] * (p.scale * LOG2_E);
 }
 
 void add_bias(uint first_score, uint first_key) {
     subgroupBarrier();
-    [[unroll]] for (uint first = 0; first < FRAGMENT_M * QUADS; first += SUBGROUP_SIZE) {
+    [[unroll]] for (uint first = 0; first < OWN_QUERIES * QUADS; first += SUBGROUP_SIZE) {
         uint row = (first + gl_SubgroupInvocationID) / QUADS, quad = (first + gl_SubgroupInvocationID) % QUADS;
         vec4 bias = score_bias(first_own_query + row, first_key + first_score * FRAGMENT_N + quad * 4);
-        if (FRAGMENT_M * QUADS >= SUBGROUP_SIZE || row < FRAGMENT_M) tiles[scratch + row * PITCH + quad] = floatBitsToUint(bias);
+        if (OWN_QUERIES * QUADS >= SUBGROUP_SIZE || row < OWN_QUERIES) tiles[scratch + row * PITCH + quad] = floatBitsToUint(bias);
     }
     subgroupBarrier();
-    [[unroll]] for (uint j = 0; j < SCRATCH_SUMS; j++) {
+    [[unroll]] for (uint at = 0; at < SCRATCH_SUMS * DOWN; at++) {
         Sums bias;
-        coopMatLoad(bias, tiles, scratch + j * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
-        scores[first_score + j] += bias;
+        coopMatLoad(bias, tiles, scratch_at(at, FRAGMENT_N / 4), PITCH, ROW_MAJOR);
+        scores[first_score * DOWN + at] += bias;
     }
 }
 
-Sums row_maxima(Sums fragment) {
-    subgroupBarrier();
-    coopMatStore(fragment, tiles, scratch, PITCH, ROW_MAJOR);
-    subgroupBarrier();
-    for (uint row = gl_SubgroupInvocationID; row < FRAGMENT_M; row += SUBGROUP_SIZE) {
-        uint start = scratch + row * PITCH;
-        vec4 most = vec4(LOWEST);
-        [[unroll]] for (uint quad = 0; quad < FRAGMENT_N / 4; quad++) most = max(most, uintBitsToFloat(tiles[start + quad]));
-        most = vec4(max(max(most.x, most.y), max(most.z, most.w)));
-        [[unroll]] for (uint quad = 0; quad < FRAGMENT_N / 4; quad++) tiles[start + quad] = floatBitsToUint(most);
-    }
-    subgroupBarrier();
-    coopMatLoad(fragment, tiles, scratch, PITCH, ROW_MAJOR);
-    return fragment;
+void find_highest() {
+    [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = scores[i];
+    [[unroll]] for (uint at = DOWN; at < SCORES * DOWN; at++) rows[at % DOWN] = maximum(rows[at % DOWN], scores[at]);
 }
 
 void raise_reference() {
-    Sums highest = reference;
-    [[unroll]] for (uint j = 0; j < SCORES; j++) highest = maximum(highest, scores[j]);
-    if (!any_above(highest - reference, HEADROOM)) return;
-    highest = row_maxima(highest);
-    Sums shrink = power_of_two(reference - highest);
-    total = total * shrink;
-    [[unroll]] for (uint j = 0; j < RESULTS; j++) results[j] = results[j] * shrink;
-    reference = highest;
-}
-
-// Sums become left operands only by way of shared memory.
-void share_weights() {
-    subgroupBarrier();
-    [[unroll]] for (uint j = 0; j < SCORES; j++) {
-        HalfSums weights = HalfSums(power_of_two(scores[j] - reference));
-        coopMatStore(weights, tiles, scratch + j * FRAGMENT_N / 8, PITCH, ROW_MAJOR);
-    }
-    subgroupBarrier();
-}
-
-void multiply_values() {
-    [[unroll]] for (uint step = 0; step < VALUE_STEPS; step++) {
-        Left weights;
-        coopMatLoad(weights, tiles, scratch + step * FRAGMENT_K / 8, PITCH, ROW_MAJOR);
-        total = coopMatMulAdd(weights, Right(1.0), total);
-        [[unroll]] for (uint j = 0; j < RESULTS; j++) {
-            Right values;
-            coopMatLoad(values, tiles, VALUES + step * FRAGMENT_K * VALUE_PITCH + j * FRAGMENT_N / 8, VALUE_PITCH, ROW_MAJOR);
-            results[j] = coopMatMulAdd(weights, values, results[j]);
+    find_highest();
+    float excess = 0;
+    [[unroll]] for (uint i = 0; i < DOWN; i++) excess = largest(rows[i] - reference[i], excess);
+    // There are always keys, so this runs once at most. Around an `if`, NVIDIA's compiler would copy
+    // every result from register to register.
+    [[dont_unroll]] for (bool due = subgroupAny(excess > HEADROOM); due; due = subgroupAny(p.keys == 0)) {
+        find_highest();
+        [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = maximum(rows[i], reference[i]);
+        reduce_rows(MAXIMUM);
+        [[unroll]] for (uint i = 0; i < DOWN; i++) {
+            Sums shrink = power_of_two(reference[i] - rows[i]);
+            total[i] = total[i] * shrink;
+            [[unroll]] for (uint j = 0; j < RESULTS; j++) results[j * DOWN + i] = results[j * DOWN + i] * shrink;
+            reference[i] = rows[i];
         }
     }
 }
 
-void emit_pass(uint pass) {
-    Sums inverse = inverse_totals(total);
+Sums weigh(uint at) {
+    Sums weights = power_of_two(scores[at] - reference[at % DOWN]);
+    total[at % DOWN] += weights;
+    return weights;
+}
+
+#ifdef CONVERSIONS
+
+void prepare_weights() {}
+Left left_weights(uint at) { return Left(weigh(at)); }
+
+#else  // sums become left operands only by way of shared memory
+
+void prepare_weights() {
     subgroupBarrier();
-    [[unroll]] for (uint j = 0; j < RESULTS; j++) {
-        if (j / SCRATCH_SUMS != pass) continue;
-        coopMatStore(results[j] * inverse, tiles, scratch + j % SCRATCH_SUMS * FRAGMENT_N / 4, PITCH, ROW_MAJOR);
+    [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) {
+        coopMatStore(HalfSums(weigh(at)), tiles, scratch_at(at, FRAGMENT_N / 8), PITCH, ROW_MAJOR);
     }
     subgroupBarrier();
-    for (uint index = gl_SubgroupInvocationID; index < FRAGMENT_M * QUADS; index += SUBGROUP_SIZE) {
+}
+
+Left left_weights(uint at) {
+    Left weights;
+    coopMatLoad(weights, tiles, scratch_at(at, FRAGMENT_K / 8), PITCH, ROW_MAJOR);
+    return weights;
+}
+
+#endif
+
+void multiply_values() {
+    prepare_weights();
+    [[unroll]] for (uint step = 0; step < VALUE_STEPS; step++) {
+        Left weights[DOWN];
+        [[unroll]] for (uint i = 0; i < DOWN; i++) weights[i] = left_weights(step * DOWN + i);
+        [[unroll]] for (uint j = 0; j < RESULTS; j++) {
+            Right values;
+            coopMatLoad(values, tiles, VALUES + step * FRAGMENT_K * VALUE_PITCH + j * FRAGMENT_N / 8, VALUE_PITCH, ROW_MAJOR);
+            [[unroll]] for (uint i = 0; i < DOWN; i++) {
+                results[j * DOWN + i] = coopMatMulAdd(weights[i], values, results[j * DOWN + i]);
+            }
+        }
+    }
+}
+
+void attend(uint first_key, bool is_biased) {
+    share_tile();
+    fetch_tile(first_key + TILE_KEYS);
+    multiply_keys();
+    if (is_biased) {  // no loop: drivers unroll none that has a barrier in it
+        add_bias(0, first_key);
+        add_bias(SCRATCH_SUMS, first_key);
+    }
+    raise_reference();
+    multiply_values();
+}
+
+void divide_by_totals() {
+    [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = total[i];
+    reduce_rows(SUM);
+    [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = inverse_totals(rows[i]);
+    [[unroll]] for (uint at = 0; at < RESULTS * DOWN; at++) results[at] = results[at] * rows[at % DOWN];
+}
+
+void emit_pass(uint pass) {
+    subgroupBarrier();
+    [[unroll]] for (uint at = 0; at < RESULTS * DOWN; at++) {
+        if (at / (SCRATCH_SUMS * DOWN) != pass) continue;
+        coopMatStore(results[at], tiles, scratch_at(at % (SCRATCH_SUMS * DOWN), FRAGMENT_N / 4), PITCH, ROW_MAJOR);
+    }
+    subgroupBarrier();
+    for (uint index = gl_SubgroupInvocationID; index < OWN_QUERIES * QUADS; index += SUBGROUP_SIZE) {
         uint row = index / QUADS, quad = index % QUADS;
         vec4 values = uintBitsToFloat(tiles[scratch + row * PITCH + quad]);
         emit_quad(first_own_query + row, (pass * QUADS + quad) * 4, values);
     }
 }
 
+// Whether all of these queries see the whole tile.
+bool is_open(uint first_key, uint first, uint count) {
+    return !MASKED && first_key >= start_key_of(first + count - 1) && first_key + TILE_KEYS <= end_key_of(first);
+}
+
 void main() {
     if (!locate_tile()) return;
-    scratch = SCRATCHES + gl_SubgroupID * FRAGMENT_M * PITCH;
-    first_own_query = first_query + gl_SubgroupID * FRAGMENT_M;
-    fetch_tile(0);
+    scratch = SCRATCHES + gl_SubgroupID * OWN_QUERIES * PITCH;
+    first_own_query = first_query + gl_SubgroupID * OWN_QUERIES;
+    fetch_tile(start_key);
     load_queries();
-    [[unroll]] for (uint j = 0; j < RESULTS; j++) results[j] = Sums(0);
-    reference = Sums(LOWEST);
-    total = Sums(0);
+    [[unroll]] for (uint at = 0; at < RESULTS * DOWN; at++) results[at] = Sums(0);
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+        reference[i] = Sums(LOWEST);
+        total[i] = Sums(0);
+    }
 
-    uint first_key = 0, first_hidden_key = CAUSAL ? min(first_own_query + 1, p.keys) : p.keys;
-    do {
-        share_tile();
-        fetch_tile(first_key + TILE_KEYS);
-        multiply_keys();
-        if (MASKED || first_key + TILE_KEYS > first_hidden_key) {
-            // No loop: drivers unroll none that has a barrier in it.
-            add_bias(0, first_key);
-            add_bias(SCRATCH_SUMS, first_key);
-        }
-        raise_reference();
-        share_weights();
-        multiply_values();
-    } while ((first_key += TILE_KEYS) < end_key);
+    uint key = start_key;
+    [[dont_unroll]] for (; TWO_LOOPS && is_open(key, first_query, TILE_QUERIES); key += TILE_KEYS) attend(key, false);
+    [[dont_unroll]] for (; key < end_key; key += TILE_KEYS) attend(key, TWO_LOOPS || !is_open(key, first_own_query, OWN_QUERIES));
+    divide_by_totals();
     for (uint pass = 0; pass * SCRATCH_SUMS < RESULTS; pass++) emit_pass(pass);
 }

@@ -18,14 +18,14 @@ vec4 score_keys(uint first_key) {
     for (uint first_quad = 0; first_quad < KEY_WIDTH / 4; first_quad += SLICE) {
         uint quad = invocation_index() % SLICE, column = min((first_quad + quad) * 4, KEY_WIDTH - 4);
         barrier();
-        if (first_key == 0 || KEY_WIDTH / 4 > SLICE) {
+        if (first_key == start_key || KEY_WIDTH / 4 > SLICE) {
             [[unroll]] for (uint first = 0; first < TILE_QUERIES; first += GROUP_SIZE / SLICE) {
                 uint at = first + invocation_index() / SLICE, query = min(first_query + at, p.queries - 1);
                 query_slice[at * PITCH + quad] = query_load4(query_start + query * p.query_strides[2] + column);
             }
         }
         [[unroll]] for (uint first = 0; first < TILE_KEYS; first += GROUP_SIZE / SLICE) {
-            uint at = first + invocation_index() / SLICE, key = min(first_key + at, p.keys - 1);
+            uint at = first + invocation_index() / SLICE, key = min(first_key + at, end_key - 1);
             // Neighbouring members read neighbouring rows.
             operand_slice[(at % 4 * TEAM + at / 4) * PITCH + quad] = key_load4(key_start + key * p.key_strides[2] + column);
         }
@@ -56,7 +56,7 @@ void main() {
     vec4 results[VALUE_SLICES * OWN_QUADS];
     [[unroll]] for (uint i = 0; i < VALUE_SLICES * OWN_QUADS; i++) results[i] = vec4(0);
 
-    for (uint first_key = 0; first_key < end_key; first_key += TILE_KEYS) {
+    for (uint first_key = start_key; first_key < end_key; first_key += TILE_KEYS) {
         vec4 scores = score_keys(first_key);
         shared_scores[row * (TEAM + 1) + member] = scores;
         barrier();

@@ -17,6 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 COMPILED = ROOT / "spirv"
 
+_NEWER_VULKAN = {"CONVERSIONS": "1.3"}  # for the variants whose extensions insist on it
 _KEEPER = "void keep_vocabulary()"
 _SIGNATURE = re.compile(r"\b(?:void|float|uint|uvec2|vec4)\s+(\w+)\s*\(([\w\s,]*)\)\s*\{")
 
@@ -29,7 +30,7 @@ def stale() -> list[str]:
 def build() -> None:
     if not shutil.which("glslc"):
         raise SystemExit(
-            "glslc was not found. Install shaderc 2024 or newer, or run `make shaders`."
+            "glslc was not found. Install shaderc 2025 or newer, or run `make shaders`."
         )
     COMPILED.mkdir(exist_ok=True)
     for compiled in COMPILED.iterdir():
@@ -58,11 +59,13 @@ def _compile(name: str) -> None:
     source = ROOT / f"{name}.comp"
     digest = _digest(source)
     for variant in ["", *re.findall(r"^#pragma variant (\w+)", source.read_text(), re.MULTILINE)]:
-        text = _glslc("-E", *([f"-D{variant}"] if variant else []), str(source))
+        vulkan = _NEWER_VULKAN.get(variant, "1.1")
+        text = _glslc("-E", *([f"-D{variant}"] if variant else []), str(source), vulkan=vulkan)
         target = COMPILED / ".".join(filter(None, [name, variant.lower(), "spv"]))
         draft = target.with_suffix(f".{os.getpid()}")
         # Unoptimized, because the runtime finds functions and parameters by their names.
-        _glslc("-O0", "-fshader-stage=compute", "-o", str(draft), "-", stdin=text + _keeper(text))
+        options = "-O0", "-fshader-stage=compute", "-o", str(draft), "-"
+        _glslc(*options, vulkan=vulkan, stdin=text + _keeper(text))
         draft.replace(target)
     (COMPILED / f"{name}.sha256").write_text(digest + "\n")
 
@@ -79,8 +82,8 @@ def _keeper(text: str) -> str:
     return f"{_KEEPER} {{ {' '.join(calls)} }}\n"
 
 
-def _glslc(*arguments: str, stdin: str | None = None) -> str:
-    command = ["glslc", "--target-env=vulkan1.1", f"-I{ROOT}", *arguments]
+def _glslc(*arguments: str, vulkan: str, stdin: str | None = None) -> str:
+    command = ["glslc", f"--target-env=vulkan{vulkan}", f"-I{ROOT}", *arguments]
     result = subprocess.run(command, input=stdin, capture_output=True, text=True, check=False)
     if result.returncode:
         raise SystemExit(result.stderr)

@@ -6,11 +6,11 @@
 
 #define Chunk uvec4
 const uint CHUNK = 8;
-Chunk a_chunk(uint index) { return a_quads[index / CHUNK]; }
+Chunk a_chunk(uint index) { return a_quads[index]; }
 #ifdef PACKED
 #include "packed/loader.glsl"
 #else
-Chunk b_chunk(uint index) { return b_quads[index / CHUNK]; }
+Chunk b_chunk(uint index) { return b_quads[index]; }
 Chunk b_decoded(Chunk fetched) { return fetched; }
 #endif
 
@@ -26,19 +26,22 @@ layout(constant_id = 13) const uint PASS_FRAGMENTS = 1;
 const uint DOWN = TILE_M / SUBGROUPS_M / FRAGMENT_M, ACROSS = TILE_N / SUBGROUPS_N / FRAGMENT_N;
 const uint DEPTH = TILE_K / SUBGROUPS_K;
 
-// Sizes in chunks. The spare one in each row avoids bank conflicts.
-const uint A_PITCH = A_ROW_CHUNKS + 1, B_PITCH = B_ROW_CHUNKS + 1, SUMS_PITCH = TILE_N / 4 + 1;
+// Sizes in chunks. The spare ones in each row avoid bank conflicts.
+const uint A_PITCH = A_ROW_CHUNKS + 1, B_PITCH = B_ROW_CHUNKS + 1, SUMS_PITCH = TILE_N / 4 + 2;
 const uint A_SIZE = TILE_M * A_PITCH, OPERANDS_SIZE = A_SIZE + B_ROWS * B_PITCH;
-const uint PASS_HEIGHT = PASS_FRAGMENTS * FRAGMENT_M, PASS_ROWS = SUBGROUPS_M * PASS_HEIGHT;
+const uint PASS_ROWS = SUBGROUPS_M * PASS_FRAGMENTS * FRAGMENT_M;
 const uint SUMS_SIZE = SUBGROUPS_K * PASS_ROWS * SUMS_PITCH;
 // An invocation emits one quad of columns, in every so-manyth row.
 const uint QUADS = TILE_N / 4, ROW_STEP = GROUP_SIZE / QUADS, TURNS = PASS_ROWS / ROW_STEP;
-const uint BATCH = SINK_LANES == 1 ? 1 : TURNS >= 4 ? 4 : TURNS >= 2 ? 2 : 1;
+const uint BATCH = SINK_LANES == 1 || TURNS == 0 ? 1 : TURNS >= 8 ? 8 : TURNS;
 
 shared uvec4 tiles[OPERANDS_SIZE > SUMS_SIZE ? OPERANDS_SIZE : SUMS_SIZE];
 
 Sums sums[DOWN * ACROSS];
 uint subgroup_m, subgroup_n, subgroup_k;
+
+// The subgroups take turns down the tile, so that the rows of a pass lie together.
+uint fragment_row(uint i) { return (i * SUBGROUPS_M + subgroup_m) * FRAGMENT_M; }
 
 void share_step() {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
@@ -60,8 +63,7 @@ void multiply_step() {
         }
         [[unroll]] for (uint i = 0; i < DOWN; i++) {
             Left left;
-            uint m = (subgroup_m * DOWN + i) * FRAGMENT_M;
-            coopMatLoad(left, tiles, m * A_PITCH + k / CHUNK, A_PITCH, ROW_MAJOR);
+            coopMatLoad(left, tiles, fragment_row(i) * A_PITCH + k / CHUNK, A_PITCH, ROW_MAJOR);
             [[unroll]] for (uint j = 0; j < ACROSS; j++) {
                 sums[i * ACROSS + j] = coopMatMulAdd(left, rights[j], sums[i * ACROSS + j]);
             }
@@ -69,9 +71,7 @@ void multiply_step() {
     }
 }
 
-uint result_row(uint pass, uint row) {
-    return first_m + row / PASS_HEIGHT * DOWN * FRAGMENT_M + pass * PASS_HEIGHT + row % PASS_HEIGHT;
-}
+uint result_row(uint pass, uint row) { return first_m + pass * PASS_ROWS + row; }
 
 void emit_row(uint pass, uint row, uint column) {
     uint at = row * SUMS_PITCH + invocation_index() % QUADS;
@@ -87,7 +87,7 @@ void emit_pass(uint pass) {
     barrier();
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
         if (i / PASS_FRAGMENTS != pass) continue;
-        uint row = subgroup_k * PASS_ROWS + subgroup_m * PASS_HEIGHT + i % PASS_FRAGMENTS * FRAGMENT_M;
+        uint row = subgroup_k * PASS_ROWS + fragment_row(i % PASS_FRAGMENTS);
         [[unroll]] for (uint j = 0; j < ACROSS; j++) {
             uint quad = (subgroup_n * ACROSS + j) * FRAGMENT_N / 4;
             coopMatStore(sums[i * ACROSS + j], tiles, row * SUMS_PITCH + quad, SUMS_PITCH, ROW_MAJOR);
@@ -113,7 +113,6 @@ void main() {
     subgroup_n = gl_SubgroupID % SUBGROUPS_N;
     subgroup_m = gl_SubgroupID / SUBGROUPS_N % SUBGROUPS_M;
     subgroup_k = SUBGROUPS_K == 1 ? 0 : gl_SubgroupID / (SUBGROUPS_N * SUBGROUPS_M);
-    fetch_step(first_k);
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
     multiply_steps();
     for (uint pass = 0; pass < DOWN / PASS_FRAGMENTS; pass++) emit_pass(pass);

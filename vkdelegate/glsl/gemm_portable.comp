@@ -6,11 +6,11 @@
 
 #define Chunk vec4
 const uint CHUNK = 4;
-Chunk a_chunk(uint index) { return a_load4(index); }
+Chunk a_chunk(uint index) { return a_load4(index * CHUNK); }
 #ifdef PACKED
 #include "packed/loader.glsl"
 #else
-Chunk b_chunk(uint index) { return b_load4(index); }
+Chunk b_chunk(uint index) { return b_load4(index * CHUNK); }
 #endif
 
 #include "gemm/tiles.glsl"
@@ -68,7 +68,6 @@ void emit_quad(uint tile_row, uint tile_column, vec4 values) {
 
 void main() {
     if (!locate_tile()) return;
-    fetch_step(first_k);
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = vec4(0);
     multiply_steps();
 

@@ -76,13 +76,21 @@ class Program:
         header = (*module.header[:3], writer.next_id, 0)
         words = [
             *header,
-            *module.preamble,
+            *module.capabilities,
+            *self._entry_point(),
+            *module.annotations,
             *decorations,
             *module.declarations,
             *writer.constants,
             *bodies,
         ]
         return struct.pack(f"={len(words)}I", *words)
+
+    def _entry_point(self) -> tuple[int, ...]:
+        """Newer SPIR-V lists buffers there, and the pipeline's layout has only those in use."""
+        head, listed = self.module.entry_point[:4], self.module.entry_point[4:]  # up to "main"
+        unused = {at for at, buffer in self.module.buffers.items() if buffer not in self.buffers}
+        return _instruction(Op.ENTRY_POINT, *head, *[at for at in listed if at not in unused])
 
 
 @lru_cache(maxsize=4096)

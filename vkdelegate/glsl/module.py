@@ -21,6 +21,7 @@ class Op(IntEnum):
     SOURCE_EXTENSION = 4
     NAME = 5
     MEMBER_NAME = 6
+    ENTRY_POINT = 15
     TYPE_VOID = 19
     TYPE_INT = 21
     TYPE_FLOAT = 22
@@ -40,6 +41,7 @@ class Op(IntEnum):
     LABEL = 248
     RETURN = 253
     RETURN_VALUE = 254
+    COOPERATIVE_MATRIX_REDUCE = 5366
 
 
 _SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET, _NO_CONTRACTION = 1, 24, 33, 35, 42
@@ -90,6 +92,8 @@ class Function:
                 body.parameters.append((words[position + 1], words[position + 2]))
             elif op == Op.FUNCTION_CALL:
                 body.callees.add(words[position + 3])
+            elif op == Op.COOPERATIVE_MATRIX_REDUCE:
+                body.callees.add(words[position + 5])
             elif op == Op.ACCESS_CHAIN and words[position + 3] in buffers:
                 body.buffers.add(buffers[words[position + 3]])
             elif op in _ARITHMETIC and words[position + 2] in precise:
@@ -105,7 +109,9 @@ class Module:
         self.name = name
         words = _words(binary)
         self.header = words[:5]
-        self.preamble: list[int] = []  # up to the types
+        self.capabilities: list[int] = []  # up to the entry point
+        self.entry_point: Words = ()
+        self.annotations: list[int] = []  # from there to the types
         self.declarations: list[int] = []  # types, constants and global variables
         self.type_names: dict[int, str] = {}
         self.pointees: dict[int, int] = {}
@@ -140,6 +146,9 @@ class Module:
 
     def _read_global(self, instruction: Words) -> None:
         op, operands = instruction[0] & 0xFFFF, instruction[1:]
+        if op == Op.ENTRY_POINT:
+            self.entry_point = operands
+            return
         if op == Op.NAME:
             self._names[operands[0]] = operands[1:]
         elif op == Op.MEMBER_NAME:
@@ -158,7 +167,8 @@ class Module:
         elif Op.TYPE_VOID <= op <= Op.TYPE_POINTER:
             self._read_type(op, operands[0], operands[1:])
         if op not in _DEBUG_OPS:
-            (self.declarations if self._definitions else self.preamble).extend(instruction)
+            preamble = self.annotations if self.entry_point else self.capabilities
+            (self.declarations if self._definitions else preamble).extend(instruction)
 
     def _read_type(self, op: int, identifier: int, operands: Words) -> None:
         self._definitions[identifier] = operands

@@ -26,7 +26,9 @@ class Features:
     max_allocation_bytes: int = 1 << 30
     subgroup_size: int = 0  # 0 unless shaders can shuffle within full subgroups of a fixed size
     lockstep_subgroups: bool = False  # a quirk of lavapipe: see glsl/lib/cooperative.glsl
+    packs_halves_exactly: bool = False  # to the nearest even, which Vulkan does not promise
     fragment: Fragment | None = None  # for float16 operands and float32 sums
+    fragment_conversions: bool = False  # sums reduce by row, and become left operands, in registers
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
     cores: int = 16  # how many workgroups it takes to occupy the device; only affects speed
@@ -35,7 +37,9 @@ class Features:
         """These features held to one of `LEVELS`."""
         if level == "baseline":
             return Features(cores=self.cores)
-        return replace(self, fragment=None, int8_fragment=None) if level == "portable" else self
+        if level == "portable":
+            return replace(self, fragment=None, fragment_conversions=False, int8_fragment=None)
+        return self
 
 
 LEVELS = ("all", "portable", "baseline")

@@ -12,20 +12,24 @@ from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
+from vkdelegate.kernels.launch import dividends_below
 from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_aligned_rows
 
 _WIDEST_HEAD = 256
 _OWN_BINDINGS = 4
+_MANY_KEYS = 512  # enough to repay a larger tile, and more code
 
 
 class Tile(NamedTuple):
-    """Each subgroup takes one fragment of queries; each step takes `keys` fragments of keys."""
+    """In fragments, the queries that each subgroup takes and the keys that each step takes."""
 
     subgroups: int
+    queries: int
     keys: int
 
 
-TILES = (Tile(4, 2), Tile(2, 2), Tile(1, 2))
+TILES = (Tile(4, 2, 2), Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
+_VARIANTS = (("TWO_LOOPS", "long"), ("CACHED", "cached"))
 _PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
 
 
@@ -39,13 +43,19 @@ def flash_attention(
     scale: float,
     causal: bool,
     empty_is_zero: bool,
+    past: Expr | None = None,
+    window: int = 0,
 ) -> Tensor | None:
-    """Attention over [batch, head, position, width], or None if it is beyond this kernel."""
+    """Attention over [batch, head, position, width], or None if it is beyond this kernel.
+
+    Causal attention without a bias may have a `past`, the count of keys before the first query's
+    own, and a `window` of keys that ends with each query's own.
+    """
     features = builder.features
     (batches, heads, queries, _), (*_, keys, width) = query.shape, value.shape
     # Heads lie side by side, as the projection that follows wants them.
     result = builder.empty((batches, heads, queries, width), DType.FLOAT32, (0, 2, 1, 3))
-    bindable = bias is None or features.max_buffers > _OWN_BINDINGS + 1
+    bindable = (bias is None and past is None) or features.max_buffers > _OWN_BINDINGS + 1
     if (
         max(query.shape[3], width) > _WIDEST_HEAD
         or not bindable
@@ -62,11 +72,13 @@ def flash_attention(
 
     constants = None
     if multiplies_in_half(builder, query, key, value):
+        plain = mask is None and not causal
+        suitable = _tiles(batches * heads * queries, keys, query.shape[3] + width, plain, features)
         options = (
-            _cooperative_constants(tile, features, query.shape[3], width)
-            for tile in _tiles(batches * heads * queries, features)
+            _cooperative_constants(tile, features, query.shape[3], width) for tile in suitable
         )
-        constants = next(filter(None, options), None)
+        if constants := next(filter(None, options), None):
+            constants["TWO_LOOPS"] = keys >= _MANY_KEYS and not window
     half = constants is not None
     query, key, value = (
         with_aligned_rows(builder, each, 8 if half else 4, half) for each in (query, key, value)
@@ -78,6 +90,8 @@ def flash_attention(
         "CAUSAL": causal,
         "MASKED": mask is not None,
         "EMPTY_IS_ZERO": empty_is_zero,
+        "CACHED": past is not None,
+        "WINDOW": window,
     }
     inputs = {"query": query, "key": key, "value": value}
     push = pushed(
@@ -88,24 +102,35 @@ def flash_attention(
         keys=keys,
         scale=scale,
     )
+    groups = batches * heads * ceil_div(queries, constants["TILE_QUERIES"])
+    tile_name = f"{constants['TILE_QUERIES']}x{constants['TILE_KEYS']}"
     step = Step(
-        "attention_cooperative" if half else "attention_portable",
-        batches * heads * ceil_div(queries, constants["TILE_QUERIES"]),
-        constants,
+        _cooperative_shader(features) if half else "attention_portable",
+        groups,
+        constants | dividends_below(groups),
         push + [row_strides(name, tensor) for name, tensor in inputs.items()],
         inputs,
-        source=mask,
+        source=mask if past is None else builder.source(past, (), 0, _OWN_BINDINGS),
         sink=sink_into(result, 3),
-        variant=f"{constants['TILE_QUERIES']}x{constants['TILE_KEYS']}",
+        variant=" ".join([tile_name, *[word for name, word in _VARIANTS if constants.get(name)]]),
         flops=2 * batches * heads * queries * keys * (key.shape[3] + width) // (2 if causal else 1),
     )
     builder.add(step)
     return result
 
 
-def _tiles(rows: int, features: Features) -> tuple[Tile, ...]:
-    """Best first. The largest reuses keys most, but would not fill the device with few rows."""
-    return TILES if rows >= 64 * features.cores else TILES[1:]
+def _cooperative_shader(features: Features) -> str:
+    return "attention_cooperative" + ".conversions" * features.fragment_conversions
+
+
+def _tiles(rows: int, keys: int, widths: int, plain: bool, features: Features) -> tuple[Tile, ...]:
+    """Best first. The larger ones reuse keys more, but would not fill the device with few rows."""
+    rows_per_core = rows // features.cores
+    # Without conversions, or with wider heads or hidden keys, the tallest runs out of registers.
+    tallest_fits = features.fragment_conversions and widths <= 128 and plain
+    if keys >= _MANY_KEYS and rows_per_core >= 32:
+        return TILES if tallest_fits and rows_per_core >= 256 else TILES[1:]
+    return TILES[2:] if rows_per_core >= 16 else TILES[3:]
 
 
 def _cooperative_constants(
@@ -113,10 +138,10 @@ def _cooperative_constants(
 ) -> dict[str, int] | None:
     assert features.fragment is not None
     m, n, k = features.fragment
-    size, rows = tile.subgroups * features.subgroup_size, tile.subgroups * m
+    size, rows = tile.subgroups * features.subgroup_size, tile.subgroups * tile.queries * m
     keys = tile.keys * max(n, k)
     key_pitch, value_pitch = round_up(key_width, k) // 8 + 1, round_up(value_width, n) // 8 + 1
     chunks = max(keys * (key_pitch + value_pitch) + rows * (keys // 8 + 1), rows * key_pitch)
     if 16 * chunks > features.max_shared_bytes or size > features.max_invocations:
         return None
-    return {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys}
+    return {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys, "DOWN": tile.queries}

@@ -11,12 +11,14 @@ from vkdelegate.ir.expr import Expr, Position, as_float, call, cast, positions, 
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
+from vkdelegate.kernels.attention import flash_attention
 from vkdelegate.kernels.launch import group_size, power_of_two_above, with_subgroups
 
 WIDEST_HEAD = 512
 _FEWEST_TEAMS = 8  # the shader's HELD
 _KEYS_PER_SPLIT = 1024  # what one workgroup gets through in about the time that a dispatch costs
 _MOST_SPLITS = 8
+_FEWEST_TILED_QUERIES = 32  # from here on, sharing the keys is worth having fewer workgroups
 
 
 def attend(
@@ -33,22 +35,51 @@ def attend(
 
     Operands are [batch, head, position, width]. The result is [batch, position, head, width].
     """
-    features = builder.features
-    (batches, heads, queries, width), (_, key_heads, _, capacity, _) = query.shape, cache.shape
+    queries, capacity = query.shape[2], cache.shape[3]
     has_room = (start >= 0) & (start <= capacity - queries)
     problem = f"the tokens do not fit in the context of {capacity} that the model was exported with"
     filled = builder.checked(start + 1, has_room, problem)
+    if queries == 1:
+        return _by_rows(builder, query, [key, value], cache, filled, scale, window)
+    keys, values = cache.select(2, 0), cache.select(2, 1)
+    _store(builder, keys, key, filled)
+    _store(builder, values, value, filled)
+    if queries >= _FEWEST_TILED_QUERIES:
+        result = flash_attention(
+            builder,
+            query,
+            keys,
+            values,
+            None,
+            scale=scale,
+            causal=True,
+            empty_is_zero=True,
+            past=as_float(call("maximum", filled - 1, 0)),
+            window=window if window < capacity else 0,
+        )
+        if result is not None:
+            return result.transpose(1, 2)
+    return _by_rows(builder, query, [], cache, filled, scale, window)
+
+
+def _by_rows(
+    builder: Builder,
+    query: Tensor,
+    appended: list[Tensor],
+    cache: Tensor,
+    filled: Expr,
+    scale: float,
+    window: int,
+) -> Tensor:
+    """A workgroup or more for each query and head. It can store a lone key and value itself."""
+    features = builder.features
+    (batches, heads, queries, width), (_, key_heads, _, capacity, _) = query.shape, cache.shape
 
     def by_group(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2).unflatten(2, (key_heads, tensor.shape[1] // key_heads, 1))
 
     parts: list[Expr] = [as_float(filled), by_group(query)]
-    appends = queries == 1
-    if appends:
-        parts += [cast(by_group(each), cache.dtype) for each in (key, value)]
-    else:
-        _store(builder, cache.select(2, 0), key, filled)
-        _store(builder, cache.select(2, 1), value, filled)
+    parts += [cast(by_group(each), cache.dtype) for each in appended]
     given = parts[0]
     for at, part in enumerate(parts[1:], 1):
         given = where(Position(len(parts), 0, 2) < at, given, part)
@@ -65,7 +96,7 @@ def attend(
         rows * splits,
         {"GROUP_SIZE": size, "TEAM_SIZE": size // teams, "INTERLEAVED": True}
         | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
-        | {"SPLITS": splits, "APPENDS": appends},
+        | {"SPLITS": splits, "APPENDS": bool(appended)},
         pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=scale),
         outputs={"cache": cache},
         source=builder.source(given, given.shape, 4, reserved=2),

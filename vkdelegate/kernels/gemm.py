@@ -15,6 +15,7 @@ from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
 from vkdelegate.kernels import tiles
 from vkdelegate.kernels.launch import (
     INVOCATIONS_PER_CORE,
+    dividends_below,
     power_of_two_above,
     team_constants,
     team_groups,
@@ -165,10 +166,14 @@ def _gemm(
         "convolution" * bool(constants),
         f"split {splits}" * (splits > 1),
     ]
+    groups, tiling = (
+        tile.count(problem) * splits,
+        tiles.candidates(builder.features, cooperative, b_is_k_by_n)[tile],
+    )
     step = Step(
         "gemm_cooperative" if cooperative else "gemm_portable",
-        tile.count(problem) * splits,
-        tiles.candidates(builder.features, cooperative, b_is_k_by_n)[tile] | constants,
+        groups,
+        tiling | constants | dividends_below(max(groups, m if constants else 0)),
         [*push, row_strides("a", a), row_strides("b", b), *sizes],
         {"a": a, "b": b},
         sink=sink_into(target, target.rank - 1),

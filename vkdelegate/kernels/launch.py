@@ -5,6 +5,7 @@ from __future__ import annotations
 from vkdelegate.ir.features import Features
 
 INVOCATIONS_PER_CORE = 1024  # roughly what it takes to hide memory latency
+_MOST_SMALL_DIVIDENDS = 1 << 20
 
 
 def group_size(features: Features, wanted: int = 256) -> int:
@@ -17,6 +18,11 @@ def power_of_two_below(value: int) -> int:
 
 def power_of_two_above(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
+
+
+def dividends_below(limit: int) -> dict[str, int]:
+    """For `quotient` in `glsl/lib/common.glsl`."""
+    return {"SMALL_DIVIDENDS": limit <= _MOST_SMALL_DIVIDENDS}
 
 
 def with_subgroups(shader: str, features: Features) -> str:

@@ -80,10 +80,10 @@ def cooperative_constants(
     b_halves = tile.k * (tile.n + spare) if b_is_k_by_n else tile.n * (tile.k + spare)
     operand_bytes = 2 * (tile.m * (tile.k + spare) + b_halves)
     fragments = tile.m // tile.workers_m // height
-    bytes_per_fragment_row = tile.workers_k * tile.workers_m * height * (tile.n + 4) * 4
-    while fragments > 1 and fragments * bytes_per_fragment_row > min(
-        operand_bytes, features.max_shared_bytes
-    ):
+    bytes_per_fragment_row = tile.workers_k * tile.workers_m * height * (tile.n + spare) * 4
+    # Fewer passes are worth a little more shared memory than the operands need.
+    room = min(operand_bytes * 5 // 4, features.max_shared_bytes)
+    while fragments > 1 and fragments * bytes_per_fragment_row > room:
         fragments //= 2
     size = tile.workers * features.subgroup_size
     fits = max(operand_bytes, fragments * bytes_per_fragment_row) <= features.max_shared_bytes

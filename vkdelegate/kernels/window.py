@@ -13,7 +13,7 @@ from vkdelegate.ir.expr import Shape
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
-from vkdelegate.kernels.launch import group_size
+from vkdelegate.kernels.launch import dividends_below, group_size
 from vkdelegate.kernels.operands import dense_with_aligned_rows
 
 
@@ -99,12 +99,14 @@ def _slide(
         x = builder.contiguous(x)
     for image, target, geometry in image_pieces(builder, x, result, window):
         pixels = prod(target.shape[:-1])
+        invocations = pixels * ceil_div(channels, 4)
         source = builder.source(image, image.shape, image.rank - 1)
         for pieces in builder.pieces(0, source, sink_into(target, target.rank - 1)):
             step = Step(
                 shader,
-                ceil_div(pixels * ceil_div(channels, 4), group),
-                {"GROUP_SIZE": group, **constants, **geometry.constants},
+                ceil_div(invocations, group),
+                {"GROUP_SIZE": group, **constants, **geometry.constants}
+                | dividends_below(invocations),
                 pushed(pixels=pixels, channels=channels)
                 + image_sizes(image.shape[1:-1], target.shape[1:-1]),
                 inputs,

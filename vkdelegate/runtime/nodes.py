@@ -83,6 +83,7 @@ def _pipeline_key(
     implied["SOURCE_LANES"], implied["SINK_LANES"] = lanes
     implied["SUBGROUP_SIZE"] = features.subgroup_size
     implied["LOCKSTEP_SUBGROUPS"] = features.lockstep_subgroups
+    implied["PACKS_HALVES_EXACTLY"] = features.packs_halves_exactly
     implied |= zip(("FRAGMENT_M", "FRAGMENT_N", "FRAGMENT_K"), features.fragment or ())
     identifiers = program.module.constants
     constants = {identifiers[name]: value for name, value in implied.items() if name in identifiers}

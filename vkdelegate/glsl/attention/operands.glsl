@@ -1,5 +1,6 @@
 // What both attention kernels share. Strides are for the batch, the head and the position.
-// The source is a mask to add, [batch, head, query] by key. The sink is the same by value column.
+// The sink is [batch, head, query] by value column. The source is a mask to add, the same by key; or,
+// where the keys are a cache, one value: how many of them precede the first query's own.
 
 layout(push_constant) uniform Parameters {
     uint batches, heads, heads_per_key_head, queries, keys;
@@ -25,19 +26,28 @@ layout(constant_id = 5) const bool CAUSAL = false;
 layout(constant_id = 6) const bool MASKED = false;
 // What a query that may see no key gives: zeros, or like a plain softmax NaN.
 layout(constant_id = 7) const bool EMPTY_IS_ZERO = true;
+layout(constant_id = 8) const bool CACHED = false;
+// How many keys a query sees, up to its own. 0 is all of them.
+layout(constant_id = 9) const uint WINDOW = 0;
 
 // Scores are kept in units of log 2, and finite ones above LOWEST.
 const float LOWEST = -1e37;
 
-uint first_query, end_key, first_row, query_start, key_start, value_start;
+uint first_query, start_key, end_key, past_keys, first_row, query_start, key_start, value_start;
+
+// The keys that a query sees, apart from what a mask hides.
+uint start_key_of(uint query) { return WINDOW == 0 ? 0 : max(past_keys + query + 1, WINDOW) - WINDOW; }
+uint end_key_of(uint query) { return CAUSAL ? min(past_keys + query + 1, p.keys) : p.keys; }
 
 // Returns false in a spare workgroup.
 bool locate_tile() {
-    uint tiles = ceil_div(p.queries, TILE_QUERIES), matrix = group_index() / tiles;
-    uint batch = matrix / p.heads, head = matrix % p.heads, key_head = head / p.heads_per_key_head;
+    uint tiles = ceil_div(p.queries, TILE_QUERIES), matrix = quotient(group_index(), tiles);
+    uint batch = quotient(matrix, p.heads), head = matrix - batch * p.heads, key_head = quotient(head, p.heads_per_key_head);
     // The last queries go first, since under a causal mask they have the most work.
-    first_query = (tiles - 1 - group_index() % tiles) * TILE_QUERIES;
-    end_key = CAUSAL ? min(first_query + TILE_QUERIES, p.keys) : p.keys;
+    first_query = ((matrix + 1) * tiles - 1 - group_index()) * TILE_QUERIES;
+    past_keys = CACHED ? min(uint(fetch_lanes(0, 0).x), p.keys - p.queries) : 0;
+    start_key = start_key_of(first_query);
+    end_key = end_key_of(min(first_query + TILE_QUERIES, p.queries) - 1);
     first_row = matrix * p.queries;
     query_start = p.query_offset + batch * p.query_strides[0] + head * p.query_strides[1];
     key_start = p.key_offset + batch * p.key_strides[0] + key_head * p.key_strides[1];
@@ -55,8 +65,8 @@ vec4 score_bias(uint query, uint key) {
             bias[i] = bias[i] < 0.5 * LOWEST ? bias[i] * 0.006 + 0.75 * LOWEST : bias[i] * LOG2_E;
         }
     }
-    uint end = CAUSAL ? min(query + 1, p.keys) : p.keys;
-    return mix(vec4(-INFINITY), bias, lessThan(key + uvec4(0, 1, 2, 3), uvec4(end)));
+    uint start = start_key_of(query);  // keys before it wrap around to huge ones
+    return mix(vec4(-INFINITY), bias, lessThan(key - start + uvec4(0, 1, 2, 3), uvec4(end_key_of(query) - start)));
 }
 
 float inverse_total(float total) {

@@ -52,8 +52,11 @@ Long float_to_long(float x) {
     return x < 0 ? long_negate(size) : size;
 }
 
-// Done by hand, because a device may round toward zero when it packs halves.
+// A device may round toward zero when it packs halves, or drop the subnormal ones.
+layout(constant_id = 98) const bool PACKS_HALVES_EXACTLY = false;
+
 float float_round_to_float16(float x) {
+    if (PACKS_HALVES_EXACTLY) return unpackHalf2x16(packHalf2x16(vec2(x, 0))).x;
     uint bits = floatBitsToUint(x) & 0x7FFFFFFFu;
     uint normal = (bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u;
     uint subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * 5.9604644775390625e-8);

@@ -1,7 +1,7 @@
 // What both matrix-product kernels share: which tile a workgroup has, and fetching its operands.
 // A is M by K, or an image whose windows are the rows. B is N by K, or K by N. Rows are contiguous
-// and move in chunks of CHUNK elements; the includer defines that, `Chunk`, `a_chunk` and `b_chunk`.
-// The sink is [split, batch, M] by N.
+// and move in chunks of CHUNK elements, which is what addresses count here. The includer defines
+// CHUNK, `Chunk`, `a_chunk` and `b_chunk`. The sink is [split, batch, M] by N.
 
 #include "chain/chain.glsl"
 #include "lib/window.glsl"
@@ -18,10 +18,15 @@ const uint B_ROW_CHUNKS = (B_IS_K_BY_N ? TILE_N : TILE_K) / CHUNK;
 const uint B_ROWS = B_IS_K_BY_N ? TILE_K : TILE_N;
 const uint A_LOADS = (TILE_M * A_ROW_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
 const uint B_LOADS = (B_ROWS * B_ROW_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
-const uint BAND = 8;
+const uint BAND = 16;
+
+// Where an invocation reads an operand. Its loads are `gap` apart, and none goes beyond `last`: rows
+// beyond the edge repeat the last one, and their results are never emitted.
+struct Cursor { uint first, gap, last; };
 
 uint first_m, first_n, first_k, end_k, first_sink_row;
-uint a_start, a_rows[A_LOADS], b_rows[B_LOADS];
+uint step_k;  // where the step that was fetched last begins
+Cursor a_cursor, b_cursor;
 ivec4 a_origins[A_LOADS];
 Chunk a_fetched[A_LOADS], b_fetched[B_LOADS];
 
@@ -40,79 +45,101 @@ bool moves_b(uint load) { return has_turn(load, B_ROWS * B_ROW_CHUNKS); }
 
 // Groups walk along the longer side in bands, so that those that run together share both operands.
 uvec2 tile_at(uint index, uint short_side, uint long_side) {
-    uint first = short_side <= BAND ? 0 : index / (BAND * long_side) * BAND;
-    uint width = min(BAND, short_side - first), within = index - first * long_side;
-    return uvec2(first + within % width, within / width);
+    uint first = short_side <= BAND ? 0 : quotient(index, BAND * long_side) * BAND;
+    uint width = min(BAND, short_side - first), within = index - first * long_side, along = quotient(within, width);
+    return uvec2(first + within - along * width, along);
+}
+
+Cursor cursor_at(uint start, uint stride, uvec2 first, uint rows, uint row_chunks) {
+    uint column = start / CHUNK + first.y, pitch = stride / CHUNK;
+    return Cursor(column + first.x * pitch, GROUP_SIZE / row_chunks * pitch, column + (rows - 1) * pitch);
 }
 
 // Returns false in a spare workgroup.
 bool locate_tile() {
     uint down = ceil_div(p.m, TILE_M), across = ceil_div(p.n, TILE_N);
-    uint index = group_index(), split = 0, outer = 0, inner = 0;
-    first_sink_row = 0;
-    if (index >= down * across) {  // a small product should not wait for these divisions
-        uint product = index / (down * across);
-        index -= product * down * across;
-        first_sink_row = product * p.m;
-        split = product / p.batches;
+    uint product = quotient(group_index(), down * across), split = 0, outer = 0, inner = 0;
+    if (product != 0) {  // a small product should not wait for these divisions
+        split = quotient(product, p.batches);
         uint batch = product - split * p.batches;
-        outer = batch / p.inner_batches;
+        outer = quotient(batch, p.inner_batches);
         inner = batch - outer * p.inner_batches;
     }
-    uvec2 tile = tile_at(index, min(down, across), max(down, across));
+    uvec2 tile = tile_at(group_index() - product * down * across, min(down, across), max(down, across));
     first_m = (down <= across ? tile.x : tile.y) * TILE_M;
     first_n = (down <= across ? tile.y : tile.x) * TILE_N;
     first_k = split * p.split_length;
     end_k = min(first_k + p.split_length, p.k);
+    first_sink_row = product * p.m;
+    step_k = (end_k - 1) / TILE_K * TILE_K;
 
-    // Rows beyond the edge repeat the last one; their results are never emitted.
-    a_start = p.a_offset + outer * p.a_strides[0] + inner * p.a_strides[1];
-    [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        uint row = min(first_m + a_place(i).x, p.m - 1);
-        if (CHANNELS == 0) a_rows[i] = a_start + row * p.a_strides[2];
-        else a_origins[i] = window_origin(row);
+    uint a_start = p.a_offset + outer * p.a_strides[0] + inner * p.a_strides[1];
+    if (CHANNELS == 0) {
+        a_cursor = cursor_at(a_start + step_k, p.a_strides[2], a_place(0) + uvec2(first_m, 0), p.m, A_ROW_CHUNKS);
+    } else {
+        a_cursor.first = a_start / CHUNK;
+        [[unroll]] for (uint i = 0; i < A_LOADS; i++) a_origins[i] = window_origin(min(first_m + a_place(i).x, p.m - 1));
     }
     uint b_start = p.b_offset + outer * p.b_strides[0] + inner * p.b_strides[1];
-    [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        if (B_IS_K_BY_N) b_rows[i] = b_start + min(first_n + b_place(i).y * CHUNK, p.n - CHUNK);
-        else b_rows[i] = b_start + min(first_n + b_place(i).x, p.n - 1) * p.b_strides[2];
+    if (B_IS_K_BY_N) {
+        uint chunk = min(first_n / CHUNK + b_place(0).y, p.n / CHUNK - 1);
+        b_cursor = cursor_at(b_start, p.b_strides[2], uvec2(step_k + b_place(0).x, chunk), end_k, B_ROW_CHUNKS);
+    } else {
+        b_cursor = cursor_at(b_start + step_k, p.b_strides[2], b_place(0) + uvec2(first_n, 0), p.n, B_ROW_CHUNKS);
     }
     return first_k < p.k;
 }
 
-// Starts loading the step at `k` into registers. Whatever lies beyond K reads as zero.
-void fetch_step(uint k) {
+uint address_of(Cursor cursor, uint load) { return min(cursor.first + load * cursor.gap, cursor.last); }
+
+// Starts loading a step into registers. Only a ragged one can reach beyond K, which reads as zero.
+void fetch_step(bool is_ragged) {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        uint column = k + a_place(i).y * CHUNK, address;
-        bool inside = column < end_k && moves_a(i);
-        if (CHANNELS == 0) {
-            address = a_rows[i] + column;
-        } else {
-            uint pixel, tap = column / max(CHANNELS, 1);
+        uint column = step_k / CHUNK + a_place(i).y, address = address_of(a_cursor, i);
+        bool inside = moves_a(i) && (!is_ragged && CHANNELS == 0 || column * CHUNK < end_k);
+        if (CHANNELS != 0) {
+            const uint tap_chunks = CHANNELS == 0 ? 1 : CHANNELS / CHUNK;
+            uint pixel, tap = column / tap_chunks;
             inside = window_pixel(a_origins[i], tap, pixel) && inside;
-            address = a_start + pixel * p.a_strides[2] + column - tap * CHANNELS;
+            address = pixel * (p.a_strides[2] / CHUNK) + (a_cursor.first + column - tap * tap_chunks);
         }
         a_fetched[i] = inside ? a_chunk(address) : Chunk(0);
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
-        uint depth = k + (B_IS_K_BY_N ? b_place(i).x : b_place(i).y * CHUNK);
-        uint address = b_rows[i] + (B_IS_K_BY_N ? depth * p.b_strides[2] : depth);
-        b_fetched[i] = depth < end_k && moves_b(i) ? b_chunk(address) : Chunk(0);
+        uint depth = step_k + (B_IS_K_BY_N ? b_place(i).x : b_place(i).y * CHUNK);
+        bool inside = moves_b(i) && (!is_ragged || depth < end_k);
+        b_fetched[i] = inside ? b_chunk(address_of(b_cursor, i)) : Chunk(0);
     }
+}
+
+// There is a fetch after the last step too, since a branch would make NVIDIA's compiler copy what
+// is fetched, and so wait for it. That one stays at the start of the operands.
+void step_back(bool more) {
+    step_k -= TILE_K;
+    if (CHANNELS == 0) {
+        a_cursor.first -= A_ROW_CHUNKS;
+        a_cursor.last = more ? a_cursor.last - A_ROW_CHUNKS : 0;
+    }
+    b_cursor.first -= B_IS_K_BY_N ? TILE_K * (p.b_strides[2] / CHUNK) : B_ROW_CHUNKS;
+    b_cursor.last -= B_IS_K_BY_N ? 0 : B_ROW_CHUNKS;
+    if (!more) b_cursor.first = b_cursor.last = p.b_offset / CHUNK;
 }
 
 // The includer defines these: storing what was fetched in shared memory, and multiplying it.
 void share_step();
 void multiply_step();
 
-// Each step is fetched while the one before it is multiplied. The caller fetches the first.
+// Each step is fetched while the one before it is multiplied. They go backwards along K, so that
+// the ragged one comes first and the loop checks no bounds.
 void multiply_steps() {
-    uint k = first_k;
-    do {
+    fetch_step(true);
+    bool more;
+    [[dont_unroll]] do {
         barrier();
         share_step();
         barrier();
-        fetch_step(k += TILE_K);
+        step_back(more = step_k > first_k);
+        fetch_step(false);
         multiply_step();
-    } while (k < end_k);
+    } while (more);
 }

@@ -29,5 +29,9 @@ bool has_turn(uint turn, uint count) { return (turn + 1) * GROUP_SIZE <= count |
 
 uint ceil_div(uint value, uint divisor) { return (value + divisor - 1) / divisor; }
 
+// Set where every dividend is below 2^20. Floats then divide exactly, in a third of the instructions.
+layout(constant_id = 88) const bool SMALL_DIVIDENDS = false;
+uint quotient(uint value, uint divisor) { return SMALL_DIVIDENDS ? uint((value + 0.5) / divisor) : value / divisor; }
+
 #include "lib/types.glsl"
 #include "lib/buffers.glsl"

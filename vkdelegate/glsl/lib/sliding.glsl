@@ -3,7 +3,7 @@
 
 void main() {
     uint quads = ceil_div(p.channels, 4), index = group_index() * GROUP_SIZE + invocation_index();
-    uint pixel = index / quads, channel = index % quads * 4;
+    uint pixel = quotient(index, quads), channel = (index - pixel * quads) * 4;
     if (pixel >= p.pixels) return;
 
     ivec4 origin = window_origin(pixel);

@@ -26,7 +26,7 @@ vec4 decode_weights(uint word, uvec4 fetched) {
 
 #ifdef SUBGROUPS  // the cooperative kernel, whose chunks are eight halves
 
-Chunk b_chunk(uint index) { return fetch_codes(index); }
+Chunk b_chunk(uint index) { return fetch_codes(index * CHUNK); }
 
 // decode_e2m1 for two halves at a time. They start at a quarter of their size.
 Chunk e2m1_halves(uvec4 fetched) {
@@ -50,8 +50,8 @@ Chunk b_decoded(Chunk fetched) {
 #else
 
 Chunk b_chunk(uint index) {
-    uvec4 fetched = fetch_codes(index);
-    return decode_weights(fetched.x >> index * CODE_BITS % 32, fetched);
+    uvec4 fetched = fetch_codes(index * CHUNK);
+    return decode_weights(fetched.x >> index * CHUNK * CODE_BITS % 32, fetched);
 }
 
 #endif

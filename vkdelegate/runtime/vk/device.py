@@ -63,7 +63,13 @@ class Device:
             needed |= offers.INT8_COOPERATIVE_FEATURES
         if self.features.packed_dot:
             needed |= offers.DOT_FEATURES
+        if self.features.fragment_conversions:
+            needed |= offers.SPIRV_1_6_FEATURES
         structs = [getattr(vk, name)(**dict.fromkeys(fields, 1)) for name, fields in needed.items()]
+        if self.features.fragment_conversions:
+            conversions = offers.ConversionFeatures(enabled=True)
+            structs.append(conversions.header)
+            extensions.append(offers.CONVERSIONS_EXTENSION)
         queues = [
             vk.VkDeviceQueueCreateInfo(
                 queueFamilyIndex=self.physical.queue_family, pQueuePriorities=[1.0]

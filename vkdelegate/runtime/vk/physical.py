@@ -31,6 +31,8 @@ COOPERATIVE_FEATURES = {
     ),
 }
 COOPERATIVE_EXTENSION = "VK_KHR_cooperative_matrix"
+CONVERSIONS_EXTENSION = "VK_NV_cooperative_matrix2"
+SPIRV_1_6_FEATURES = {"VkPhysicalDeviceMaintenance4Features": ("maintenance4",)}  # which it needs
 INT8_COOPERATIVE_FEATURES = COOPERATIVE_FEATURES | {
     "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16", "shaderInt8"),
 }
@@ -45,6 +47,23 @@ class MemoryType(NamedTuple):
     flags: int
     heap: int
     heap_bytes: int
+
+
+class ConversionFeatures:
+    """A `VkPhysicalDeviceCooperativeMatrix2FeaturesNV`, which the `vulkan` package lacks."""
+
+    _TAG = 1000593000
+    _NEEDED = 2, 3  # reductions and conversions, among the seven flags that follow its header
+
+    def __init__(self, enabled: bool = False) -> None:
+        self._memory = ffi.new("VkBaseOutStructure[5]", [{"sType": self._TAG}])
+        self.header, self._flags = self._memory[0], ffi.cast("VkBool32*", self._memory + 1)
+        for flag in self._NEEDED:
+            self._flags[flag] = enabled
+
+    @property
+    def enabled(self) -> bool:
+        return all(self._flags[flag] for flag in self._NEEDED)
 
 
 @dataclass(frozen=True)
@@ -86,10 +105,12 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
     kind = KINDS.get(properties.deviceType, "other")
+    driver = _driver(handle) if version >= (1, 2) else f"{properties.driverVersion:#x}"
     limits = properties.limits
     subgroup_size, most_subgroups = _subgroups(handle) if version >= (1, 3) else (0, 0)
     invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
     cooperative = subgroup_size and COOPERATIVE_EXTENSION in extensions
+    fragment = _fragment(instance, handle, int8=False) if cooperative else None
     largest = _properties(handle, "VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
     if version >= (1, 3):
         buffers = _properties(handle, "VkPhysicalDeviceMaintenance4Properties")
@@ -98,7 +119,7 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         index=index,
         name=text(properties.deviceName),
         kind=kind,
-        driver=_driver(handle) if version >= (1, 2) else f"{properties.driverVersion:#x}",
+        driver=driver,
         api_version=f"{version[0]}.{version[1]}.{properties.apiVersion & 0xFFF}",
         memory_bytes=max(
             heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
@@ -114,7 +135,9 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
             max_allocation_bytes=largest,
             subgroup_size=subgroup_size,
             lockstep_subgroups=text(properties.deviceName).startswith("llvmpipe"),
-            fragment=_fragment(instance, handle, int8=False) if cooperative else None,
+            packs_halves_exactly=driver.startswith("NVIDIA "),
+            fragment=fragment,
+            fragment_conversions=_converts(fragment, handle, extensions),
             int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
             packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
             cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
@@ -155,6 +178,14 @@ def _supports(handle: Handle, needed: dict[str, Any]) -> bool:
     lib.vkGetPhysicalDeviceFeatures2(handle, chained(head, *structs))
     pairs = zip(structs, needed.values(), strict=True)
     return all(getattr(struct, name) for struct, names in pairs for name in names)
+
+
+def _converts(fragment: Fragment | None, handle: Handle, extensions: frozenset[str]) -> bool:
+    if not fragment or fragment.n != fragment.k or CONVERSIONS_EXTENSION not in extensions:
+        return False
+    head, offered = vk.VkPhysicalDeviceFeatures2(), ConversionFeatures()
+    lib.vkGetPhysicalDeviceFeatures2(handle, chained(head, offered.header))
+    return offered.enabled
 
 
 def _driver(handle: Handle) -> str:
