@@ -72,6 +72,16 @@ def test_long_prompts_are_read_in_parts_and_a_full_cache_is_an_error(llama):
         )
 
 
+def test_prompts_of_any_length_need_few_plans(llama):
+    with vkdelegate.load(llama[1]) as loaded:
+        with loaded._loaded.watching() as calls:
+            for length in (1, 3, 6, 7):
+                assert_continues_like(llama[0], loaded, PROMPT[:length], 1)
+        assert {inputs[0].shape[1] for _, inputs in calls if inputs} == {1, 2, 4}
+        with pytest.raises(vkdelegate.InputError, match="context of 300"):
+            next(vkdelegate.generate(loaded, [1] * 600, 1))
+
+
 def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama, many_bindings):
     with vkdelegate.load(llama[1]) as loaded:
         delegate = loaded._method._shortcut.delegate

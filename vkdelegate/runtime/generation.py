@@ -12,9 +12,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from vkdelegate.errors import InputError
+from vkdelegate.kernels.launch import power_of_two_above, power_of_two_below
 from vkdelegate.runtime.model import Model
+from vkdelegate.runtime.signature import TensorInput
 
-_PREFILL_TOKENS = 256  # a longer prompt is read in parts, which bounds memory and repeats plans
+_MOST_TOKENS_AT_ONCE = 512  # a longer prompt is read in parts, which bounds memory
+_WRONG_MODEL = "generate takes a loaded model that vkdelegate.export_causal_lm made."
 
 # For each loaded program, the answer whose tokens are in its cache.
 _owners: WeakKeyDictionary[object, object] = WeakKeyDictionary()
@@ -42,7 +45,7 @@ def generate(
         seed: Makes sampling repeatable.
     """
     if not isinstance(model, Model) or not {"forward", "logits"} <= set(model.methods):
-        raise InputError("generate takes a loaded model that vkdelegate.export_causal_lm made.")
+        raise InputError(_WRONG_MODEL)
     tokens = np.asarray(prompt)
     if not tokens.size or tokens.dtype.kind not in "iu" or tokens.shape[:-1] not in ((), (1,)):
         raise InputError("The prompt must be one sequence of at least one token id.")
@@ -73,10 +76,10 @@ def _stream(
 ) -> Iterator[int]:
     owner = _owners[forward._loaded] = object()
     length = prompt.shape[1]
-    last = (length - 1) // _PREFILL_TOKENS * _PREFILL_TOKENS
-    for first in range(0, last, _PREFILL_TOKENS):
-        forward(prompt[:, first : first + _PREFILL_TOKENS], np.array([first], np.int64))
-    tokens, start = prompt[:, last:], last
+    *earlier, (start, _) = _parts(length, min(_MOST_TOKENS_AT_ONCE, _context(forward)))
+    for first, end in earlier:
+        forward(prompt[:, first:end], np.array([first], np.int64))
+    tokens = prompt[:, start:]
     for following in range(length, length + max_tokens):
         if _owners[forward._loaded] is not owner:
             raise InputError(
@@ -88,6 +91,24 @@ def _stream(
             return
         yield token
         tokens, start = np.array([[token]], np.int64), following
+
+
+def _context(forward: Model) -> int:
+    """The most tokens that one call takes."""
+    match forward._method.signature.inputs:
+        case [TensorInput(bounds=(_, (_, most))), _]:
+            return most
+    raise InputError(_WRONG_MODEL)
+
+
+def _parts(length: int, most: int) -> Iterator[tuple[int, int]]:
+    """Spans whose lengths are powers of two, the last of which may overlap the one before it.
+    Planning for a new length takes longer than reading some tokens twice."""
+    longest, end = power_of_two_below(min(length, most)), 0
+    while end < length:
+        size = min(power_of_two_above(length - end), longest)
+        end = min(end + size, length)
+        yield end - size, end
 
 
 def sample(logits: NDArray[Any], temperature: float, top_p: float, uniform: float) -> int:
