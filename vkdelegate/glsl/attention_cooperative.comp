@@ -115,19 +115,14 @@ void add_bias(uint first_score, uint first_key) {
     }
 }
 
-void find_highest() {
+void raise_reference() {
     [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = scores[i];
     [[unroll]] for (uint at = DOWN; at < SCORES * DOWN; at++) rows[at % DOWN] = maximum(rows[at % DOWN], scores[at]);
-}
-
-void raise_reference() {
-    find_highest();
     float excess = 0;
     [[unroll]] for (uint i = 0; i < DOWN; i++) excess = largest(rows[i] - reference[i], excess);
     // There are always keys, so this runs once at most. Around an `if`, NVIDIA's compiler would copy
     // every result from register to register.
     [[dont_unroll]] for (bool due = subgroupAny(excess > HEADROOM); due; due = subgroupAny(p.keys == 0)) {
-        find_highest();
         [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = maximum(rows[i], reference[i]);
         reduce_rows(MAXIMUM);
         [[unroll]] for (uint i = 0; i < DOWN; i++) {

@@ -46,13 +46,16 @@ class Costs(NamedTuple):
     million_partial_sums: float
 
 
-# These tiles and costs are what `benchmarks/tune.py` finds on NVIDIA's Hopper GPUs.
+# These tiles and costs are what benchmarks/tune.py and fit_tiles.py find on an H100.
 # Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
 COOPERATIVE_TILES = (
     Tile(128, 128, 64, 2, 2),
-    Tile(64, 64, 32, 2, 2),
+    Tile(128, 64, 64, 4, 2),
+    Tile(64, 64, 64, 2, 2),
     Tile(32, 64, 128, 1, 2, 2),
+    Tile(32, 32, 32, 2, 2),
     Tile(32, 32, 64, 2, 2),
+    Tile(32, 32, 128, 2, 1, 4),
     Tile(32, 32, 256, 1, 1, 8),
     Tile(16, 32, 256, 1, 1, 8),
 )
@@ -62,9 +65,9 @@ PORTABLE_TILES = (
     Tile(64, 32, 32, 16, 8),
     Tile(32, 32, 32, 16, 8),
 )
-_COOPERATIVE_COSTS = Costs(0.5, 0.63, 0.0094, 0.28, 0.117, 0.55)
-_PORTABLE_COSTS = Costs(0.44, 0.9, 0.0137, 5.07, 0.11, 0.11)
-_DISPATCH_MICROSECONDS = 3.0
+_COOPERATIVE_COSTS = Costs(0.375, 0.088, 0.0065, 0.59, 0.118, 0.1)
+_PORTABLE_COSTS = Costs(0.4, 0.28, 0.0076, 5.8, 0.093, 0.13)
+DISPATCH_MICROSECONDS = 3.0
 _CORE_REGISTERS = 65536
 _LINE_BYTES = 128
 
@@ -137,24 +140,30 @@ def choose(
         if splits == 1
         or (splits * tile.k <= problem.k and splits * tile.count(problem) <= 4 * features.cores)
     ]
-    times = [_microseconds(problem, each, features, cooperative, b_is_k_by_n) for each in options]
+    costs = costs_of(cooperative)
+    times = [estimate(problem, each, features, cooperative, costs, b_is_k_by_n) for each in options]
     return options[times.index(min(times))]
 
 
-def _microseconds(
+def costs_of(cooperative: bool) -> Costs:
+    return _COOPERATIVE_COSTS if cooperative else _PORTABLE_COSTS
+
+
+def estimate(
     problem: Problem,
     option: tuple[Tile, int],
     features: Features,
     cooperative: bool,
-    b_is_k_by_n: bool,
+    costs: Costs,
+    b_is_k_by_n: bool = False,
 ) -> float:
+    """The microseconds that a tile and a count of splits should take."""
     tile, splits = option
-    costs, element_bytes = (_COOPERATIVE_COSTS, 2) if cooperative else (_PORTABLE_COSTS, 4)
     steps = ceil_div(ceil_div(problem.k, splits), tile.k)
     groups = ceil_div(tile.count(problem) * splits, features.cores)  # on the busiest core
     rounds = ceil_div(groups, _resident_groups(tile, features, cooperative))
     # A row that is shorter than a cache line wastes part of it.
-    row_bytes = tile.k * element_bytes
+    row_bytes = tile.k * (2 if cooperative else 4)
     charged = (row_bytes + max(row_bytes, _LINE_BYTES)) / 2
     loaded = tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged)
     work = loaded / 1e3 * costs.loaded_kilobyte + prod(tile[:3]) / 1e6 * costs.million_products
@@ -162,7 +171,7 @@ def _microseconds(
     time += groups * (steps * work + tile.m * tile.n / 1e3 * costs.thousand_results)
     if splits > 1:
         partial_sums = splits * problem.batches * problem.m * problem.n
-        time += _DISPATCH_MICROSECONDS + partial_sums / 1e6 * costs.million_partial_sums
+        time += DISPATCH_MICROSECONDS + partial_sums / 1e6 * costs.million_partial_sums
     return time
 
 
