@@ -1,4 +1,4 @@
-"""Times language-model decoding and MXFP4 products beside PyTorch CUDA graphs, on seeded weights.
+"""Times language models and MXFP4 products beside PyTorch CUDA graphs, on seeded weights.
 
 python -m benchmarks.generative prepare FOLDER     export, and work out expected values; no GPU
 python -m benchmarks.generative measure FOLDER     check each result, then time it
@@ -15,15 +15,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 import vkdelegate
+from benchmarks.peers import as_if_eager
 from benchmarks.timing import median_milliseconds, require_close
 
-PROMPT, ANSWER = 32, 128  # tokens
+PROMPT, ANSWER, LONG_PROMPT = 32, 128, 1000  # tokens
 CHECKED_COLUMNS = 256
 
 
@@ -64,6 +65,7 @@ class Decoding:
     key_heads: int
     vocabulary: int
     quantize: str | None = None
+    checked_tokens: ClassVar[int] = PROMPT + ANSWER
 
     def shrunk(self) -> Decoding:
         return replace(
@@ -90,8 +92,9 @@ class Decoding:
         vkdelegate.export_causal_lm(model, program, precision="fp16", quantize=self.quantize)
         if self.quantize:
             round_weights(model, self.quantize)
-        tokens = torch.randint(self.vocabulary, (1, PROMPT + ANSWER))
-        logits = model(tokens, use_cache=False).logits[0, [PROMPT - 1, -1]]
+        tokens = torch.randint(self.vocabulary, (1, self.checked_tokens))
+        kept = torch.tensor([PROMPT - 1, self.checked_tokens - 1])
+        logits = model(tokens, use_cache=False, logits_to_keep=kept).logits[0]
         np.savez(stem, tokens=tokens.numpy(), logits=logits.numpy())
 
     def check(self, model: vkdelegate.Model, arrays: Any) -> tuple[float, list[Any]]:
@@ -150,6 +153,35 @@ class Decoding:
         return median_milliseconds(answer) / ANSWER
 
 
+class Reading(Decoding):
+    """The same Llama reads a long prompt, and gives its first token."""
+
+    checked_tokens = LONG_PROMPT
+
+    def check(self, model: vkdelegate.Model, arrays: Any) -> tuple[float, list[Any]]:
+        tokens = arrays["tokens"]
+        next(vkdelegate.generate(model, tokens, 1))
+        error = require_close(self.name, model.method("logits")(), arrays["logits"][1], 1e-2)
+        return error, [tokens[:, -512:], np.array([LONG_PROMPT - 512])]
+
+    def time(self, model: vkdelegate.Model, inputs: list[Any]) -> float:
+        prompt = np.resize(inputs[0], LONG_PROMPT)
+        return median_milliseconds(lambda: next(vkdelegate.generate(model, prompt, 1)))
+
+    def time_pytorch(self, device: str) -> float:
+        """All at once, into a new cache."""
+        with torch.device(device):
+            model = self.build().half()
+            prompt, token = torch.randint(self.vocabulary, (1, LONG_PROMPT)), torch.tensor(0)
+
+        def read() -> None:
+            with as_if_eager():
+                token.copy_(model(prompt, logits_to_keep=1).logits.argmax())
+
+        replay = as_cuda_graph(read) if device == "cuda" else read
+        return median_milliseconds(lambda: (replay(), token.item()))
+
+
 class _Mxfp4Layer(torch.nn.Module):
     def __init__(self, codes: torch.Tensor, scales: torch.Tensor) -> None:
         super().__init__()
@@ -206,9 +238,12 @@ class Product:
         return median_milliseconds(lambda: (replay(), torch.cuda.synchronize()))
 
 
+_SMOLLM2, _LLAMA = (30, 576, 1536, 9, 3, 49152), (16, 2048, 8192, 32, 8, 128256)
 WORKLOADS: dict[str, Decoding | Product] = {
-    "smollm2": Decoding("SmolLM2-135M decode, fp16", 30, 576, 1536, 9, 3, 49152),
-    "llama": Decoding("Llama-3.2-1B shape decode, int4", 16, 2048, 8192, 32, 8, 128256, "int4"),
+    "smollm2": Decoding("SmolLM2-135M decode, fp16", *_SMOLLM2),
+    "llama": Decoding("Llama-3.2-1B shape decode, int4", *_LLAMA, "int4"),
+    "smollm2-prompt": Reading("SmolLM2-135M prompt, fp16", *_SMOLLM2),
+    "llama-prompt": Reading("Llama-3.2-1B shape prompt, int4", *_LLAMA, "int4"),
     "mxfp4-1": Product("MXFP4 linear, 1 row", 1, both_sides=False),
     "mxfp4-128": Product("MXFP4 linear, 128 rows, both sides MXFP4", 128, both_sides=True),
 }
@@ -247,7 +282,7 @@ def measure(workload: Decoding | Product, stem: Path, with_profile: bool) -> dic
 
 
 def describe(workload: Decoding | Product, ms: float) -> str:
-    return f"{1e3 / ms:.0f} tokens/s" if isinstance(workload, Decoding) else f"{ms:.3f} ms"
+    return f"{1e3 / ms:.0f} tokens/s" if type(workload) is Decoding else f"{ms:.3f} ms"
 
 
 def main() -> None:
