@@ -21,7 +21,6 @@ Floats = NDArray[np.float64]
 
 SEARCH_STEPS = 3000
 SUBGROUP_SIZE = 32
-TIMESTAMP_MICROSECONDS = 1.8  # what timing it adds to a dispatch
 
 
 class Trials:
@@ -31,7 +30,7 @@ class Trials:
         layers, problems, sizes, splits, times = zip(*json.loads(path.read_text()), strict=True)
         features = Features(subgroup_size=SUBGROUP_SIZE, cores=cores)
         self.tiles = [Tile(*each) for each in sizes]
-        self.times = np.array(times) - TIMESTAMP_MICROSECONDS * np.minimum(splits, 2)
+        self.times = np.array(times)
         self.layers = np.unique(layers, axis=0, return_inverse=True)[1].ravel()
         self.best = self._least_by_layer(self.times)
 
