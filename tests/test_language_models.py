@@ -165,6 +165,11 @@ def test_attention_to_a_cache(queries, width, capacity, start, window, level, re
     assert any("split 3" in kernel for kernel in kernels) == (capacity > 2048)
 
 
+def test_a_cache_is_filled_even_if_nothing_else_reads_it():
+    operands = *(rand(1, 1, 3, 16) for _ in range(3)), rand(1, 1, 2, 9, 16), torch.tensor([4])
+    check(lambda *given: attend(*given, 0.3, None)[1], *operands)
+
+
 @pytest.mark.parametrize(
     ("queries", "width", "capacity", "start", "window"),
     [(32, 16, 32, 0, None), (45, 20, 600, 131, None), (70, 16, 600, 530, 50), (33, 16, 90, 5, 7)],

@@ -19,7 +19,8 @@ MAX_OPERANDS = 8  # as many as glsl/chain/operands.glsl declares
 @dataclass(eq=False, slots=True)
 class Step:
     """`inputs` and `outputs` are bound by their names in the shader, which finds where each one
-    starts in the push constant `NAME_offset`. `constants` are its specialization constants.
+    starts in the push constant `NAME_offset`. It may read its `outputs` too. `constants` are its
+    specialization constants.
     """
 
     shader: str
@@ -40,7 +41,7 @@ class Step:
         return [chain for chain in (self.source, self.sink) if chain]
 
     def reads(self) -> set[Storage]:
-        storages = {tensor.storage for tensor in self.inputs.values()}
+        storages = {tensor.storage for tensor in (self.inputs | self.outputs).values()}
         for chain in (self.source, self.sink):
             if chain:
                 storages.update(chain.loaded())
