@@ -32,6 +32,13 @@ def test_scores_that_keep_rising_for_only_some_queries(half):
     check(attention, query, key, value, half=half)
 
 
+@pytest.mark.parametrize("row", [0, 7, 15])
+def test_a_nan_stays_in_its_query(half, row):
+    query, key, value = operands()
+    query[:, :, row, 0] = torch.nan
+    check(attention, query, key, value, half=half)
+
+
 @pytest.mark.parametrize("scale", [-0.3, 0.0, 1e9])
 def test_odd_scales(half, scale):
     query, key, value = (each.mul(4).round() for each in operands())  # the products are exact

@@ -118,11 +118,11 @@ void add_bias(uint first_score, uint first_key) {
 void raise_reference() {
     [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = scores[i];
     [[unroll]] for (uint at = DOWN; at < SCORES * DOWN; at++) rows[at % DOWN] = maximum(rows[at % DOWN], scores[at]);
-    float excess = 0;
-    [[unroll]] for (uint i = 0; i < DOWN; i++) excess = largest(rows[i] - reference[i], excess);
+    bool is_low = false;
+    [[unroll]] for (uint i = 0; i < DOWN; i++) is_low = any(bvec2(is_low, any_above(rows[i] - reference[i], HEADROOM)));
     // There are always keys, so this runs once at most. Around an `if`, NVIDIA's compiler would copy
     // every result from register to register.
-    [[dont_unroll]] for (bool due = subgroupAny(excess > HEADROOM); due; due = subgroupAny(p.keys == 0)) {
+    [[dont_unroll]] for (bool due = subgroupAny(is_low); due; due = subgroupAny(p.keys == 0)) {
         [[unroll]] for (uint i = 0; i < DOWN; i++) rows[i] = maximum(rows[i], reference[i]);
         reduce_rows(MAXIMUM);
         [[unroll]] for (uint i = 0; i < DOWN; i++) {
@@ -211,9 +211,9 @@ void emit_pass(uint pass) {
     }
 }
 
-// Whether all of these queries see the whole tile.
-bool is_open(uint first_key, uint first, uint count) {
-    return !MASKED && first_key >= start_key_of(first + count - 1) && first_key + TILE_KEYS <= end_key_of(first);
+// Whether `count` queries, from `query` on, all see the whole tile.
+bool is_open(uint first_key, uint query, uint count) {
+    return !MASKED && first_key >= start_key_of(query + count - 1) && first_key + TILE_KEYS <= end_key_of(query);
 }
 
 void main() {
@@ -230,7 +230,10 @@ void main() {
 
     uint key = start_key;
     [[dont_unroll]] for (; TWO_LOOPS && is_open(key, first_query, TILE_QUERIES); key += TILE_KEYS) attend(key, false);
-    [[dont_unroll]] for (; key < end_key; key += TILE_KEYS) attend(key, TWO_LOOPS || !is_open(key, first_own_query, OWN_QUERIES));
+    [[dont_unroll]] for (; key < end_key; key += TILE_KEYS) {
+        bool may_hide_keys = TWO_LOOPS || !is_open(key, first_own_query, OWN_QUERIES);
+        attend(key, may_hide_keys);
+    }
     divide_by_totals();
     for (uint pass = 0; pass * SCRATCH_SUMS < RESULTS; pass++) emit_pass(pass);
 }

@@ -16,9 +16,11 @@ Sums inverse_totals(Sums totals) {
     return totals;
 }
 
-float largest(Sums values, float most) {
-    [[unroll]] for (int e = 0; e < values.length(); e++) most = max(most, values[e]);
-    return most;
+// Not by `max`, in which one row's NaN could hide all the other rows.
+bool any_above(Sums values, float limit) {
+    bool found = false;
+    [[unroll]] for (int e = 0; e < values.length(); e++) found = any(bvec2(found, values[e] > limit));
+    return found;
 }
 
 // `reduce_rows` gives each element of these the sum or the maximum of its row.

@@ -68,7 +68,7 @@ bool locate_tile() {
     uvec2 tile = tile_at(group_index() - product * down * across, min(down, across), max(down, across));
     first_m = (down <= across ? tile.x : tile.y) * TILE_M;
     first_n = (down <= across ? tile.y : tile.x) * TILE_N;
-    first_k = split * p.split_length;
+    first_k = split * p.split_length;  // a multiple of TILE_K
     end_k = min(first_k + p.split_length, p.k);
     first_sink_row = product * p.m;
     step_k = (end_k - 1) / TILE_K * TILE_K;
@@ -96,7 +96,7 @@ uint address_of(Cursor cursor, uint load) { return min(cursor.first + load * cur
 void fetch_step(bool is_ragged) {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
         uint column = step_k / CHUNK + a_place(i).y, address = address_of(a_cursor, i);
-        bool inside = moves_a(i) && (!is_ragged && CHANNELS == 0 || column * CHUNK < end_k);
+        bool inside = moves_a(i) && ((!is_ragged && CHANNELS == 0) || column * CHUNK < end_k);
         if (CHANNELS != 0) {
             const uint tap_chunks = CHANNELS == 0 ? 1 : CHANNELS / CHUNK;
             uint pixel, tap = column / tap_chunks;
@@ -113,7 +113,8 @@ void fetch_step(bool is_ragged) {
 }
 
 // There is a fetch after the last step too, since a branch would make NVIDIA's compiler copy what
-// is fetched, and so wait for it. That one stays at the start of the operands.
+// is fetched, and so wait for it. That one stays at the start of the operands, but for an image's:
+// it takes the step before this split's, or nothing where `step_k` wraps around.
 void step_back(bool more) {
     step_k -= TILE_K;
     if (CHANNELS == 0) {
@@ -138,7 +139,8 @@ void multiply_steps() {
         barrier();
         share_step();
         barrier();
-        step_back(more = step_k > first_k);
+        more = step_k > first_k;
+        step_back(more);
         fetch_step(false);
         multiply_step();
     } while (more);
