@@ -17,7 +17,6 @@ from vkdelegate.runtime.model import Model
 from vkdelegate.runtime.signature import TensorInput
 
 _MOST_TOKENS_AT_ONCE = 512  # a longer prompt is read in parts, which bounds memory
-_WRONG_MODEL = "generate takes a loaded model that vkdelegate.export_causal_lm made."
 
 # For each loaded program, the answer whose tokens are in its cache.
 _owners: WeakKeyDictionary[object, object] = WeakKeyDictionary()
@@ -44,8 +43,7 @@ def generate(
         top_p: Samples among the fewest likeliest tokens whose probabilities add up to this.
         seed: Makes sampling repeatable.
     """
-    if not isinstance(model, Model) or not {"forward", "logits"} <= set(model.methods):
-        raise InputError(_WRONG_MODEL)
+    most_at_once = _tokens_per_call(model)
     tokens = np.asarray(prompt)
     if not tokens.size or tokens.dtype.kind not in "iu" or tokens.shape[:-1] not in ((), (1,)):
         raise InputError("The prompt must be one sequence of at least one token id.")
@@ -64,19 +62,20 @@ def generate(
 
     stops = set(stop) if isinstance(stop, Iterable) else {stop}
     row = tokens.astype(np.int64).reshape(1, -1)
-    return _stream(model.method("forward"), row, max_tokens, stops, choose)
+    return _stream(model.method("forward"), row, most_at_once, max_tokens, stops, choose)
 
 
 def _stream(
     forward: Model,
     prompt: NDArray[np.int64],
+    most_at_once: int,
     max_tokens: int,
     stops: set[int],
     choose: Callable[[int], int],
 ) -> Iterator[int]:
     owner = _owners[forward._loaded] = object()
     length = prompt.shape[1]
-    *earlier, (start, _) = _parts(length, min(_MOST_TOKENS_AT_ONCE, _context(forward)))
+    *earlier, (start, _) = _parts(length, most_at_once)
     for first, end in earlier:
         forward(prompt[:, first:end], np.array([first], np.int64))
     tokens = prompt[:, start:]
@@ -93,12 +92,12 @@ def _stream(
         tokens, start = np.array([[token]], np.int64), following
 
 
-def _context(forward: Model) -> int:
-    """The most tokens that one call takes."""
-    match forward._method.signature.inputs:
-        case [TensorInput(bounds=(_, (_, most))), _]:
-            return most
-    raise InputError(_WRONG_MODEL)
+def _tokens_per_call(model: Model) -> int:
+    if isinstance(model, Model) and {"forward", "logits"} <= set(model.methods):
+        match model.method("forward")._method.signature.inputs:
+            case [TensorInput(bounds=(_, (_, context))), _]:
+                return min(context, _MOST_TOKENS_AT_ONCE)
+    raise InputError("generate takes a loaded model that vkdelegate.export_causal_lm made.")
 
 
 def _parts(length: int, most: int) -> Iterator[tuple[int, int]]:
