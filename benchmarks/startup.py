@@ -6,14 +6,16 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from time import perf_counter
 
 import numpy as np
 
 import vkdelegate
+from benchmarks.timing import warm_up
 
-_LENGTHS = range(5, 256, 5)
+_LENGTHS, _OTHER_LENGTH = range(5, 256, 5), 128
 # Drivers keep compiled shaders too, which would make a cold start look warm.
 _NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 
@@ -36,14 +38,18 @@ def shape_milliseconds(folder: Path) -> dict[str, float]:
     lengths = np.random.default_rng(0).permutation(_LENGTHS)
     for _ in ("to compile the pipelines", "to measure"):
         with vkdelegate.load(folder / "model.pte") as model:
-            _call(model, 128)
-            new, seen, steady = [[_call(model, length) for length in lengths] for _ in range(3)]
+            new, seen, steady = [_call_each(model, lengths) for _ in range(3)]
     return {
         "new_shape_ms": float(np.median(new)),
         "slowest_new_shape_ms": max(new),
         "seen_shape_ms": float(np.median(seen)),
         "steady_shape_ms": float(np.median(steady)),
     }
+
+
+def _call_each(model: vkdelegate.Model, lengths: Iterable[int]) -> list[float]:
+    warm_up(lambda: _call(model, _OTHER_LENGTH))
+    return [_call(model, length) for length in lengths]
 
 
 def _call(model: vkdelegate.Model, length: int) -> float:

@@ -199,12 +199,26 @@ def test_scalars_are_compared_in_the_tensors_type():
     check(lambda x: (x == 0.1, x > 0.1), torch.tensor([0.1, 0.2], dtype=torch.float16))
 
 
-def test_rounding_to_half_is_exact_at_and_around_every_tie(level):
+@pytest.mark.parametrize("stored", [False, True])
+def test_rounding_to_half_is_exact_at_and_around_every_tie(stored, level):
     halves = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()
     ties = (halves + torch.cat([halves[1:], torch.tensor([65536.0])])) / 2
     around = [ties.nextafter(torch.tensor(toward)) for toward in (0.0, torch.inf)]
     sizes = torch.cat([halves, ties, *around, torch.tensor([1e30, torch.inf, torch.nan])])
-    check(lambda x: x.half().float() * 2, torch.cat([sizes, -sizes]), tolerance=0)
+    function = torch.Tensor.half if stored else lambda x: x.half().float() * 2
+    check(function, torch.cat([sizes, -sizes]), tolerance=0)
+
+
+def test_only_a_rounding_that_is_stored_is_left_to_the_device():
+    x = rand(8)
+    plan = record(lambda x: (x.half().float() * 3).half(), [x]).plan([x.numpy()])
+    calls = [
+        function
+        for routine in plan.graph.nodes[0].pipeline_key.program._routines.values()
+        for function, _ in routine.statements
+        if "round" in function
+    ]
+    assert calls == ["float_round_to_float16"] * 8 + ["round_for_packing"] * 4
 
 
 def test_scalars_may_exceed_a_half():

@@ -240,6 +240,8 @@ class _Writer:
             "" if is_float else "_long",
         )
         distances = arguments if function == LOAD else arguments[1:]
+        if function == STORE and self._operands[view.slot][1] is DType.FLOAT16:
+            arguments = [[self._for_packing(lane) for lane in arguments[0]]]
         if self._lanes == 4 and not distances and self._form.is_vector(view):
             if function == STORE:
                 return [self._call(f"{accessor}4{suffix}", address, *arguments[0])]
@@ -248,6 +250,13 @@ class _Writer:
         stored = arguments[:1] if function == STORE else []
         lanes = zip(self._lane_addresses(view, address, distances), *stored, strict=True)
         return [self._call(accessor + suffix, *lane) for lane in lanes]
+
+    def _for_packing(self, value: int) -> int:
+        """Where storing a half rounds it exactly, it need not be rounded before."""
+        for (function, arguments), number in self._numbers.items():
+            if number == value and function == "float_round_to_float16":
+                return self._call("round_for_packing", *arguments)
+        return value
 
     def _number(self, number: int, is_float: bool) -> int:
         if is_float:

@@ -52,11 +52,8 @@ Long float_to_long(float x) {
     return x < 0 ? long_negate(size) : size;
 }
 
-// A device may round toward zero when it packs halves, or drop the subnormal ones.
-layout(constant_id = 98) const bool PACKS_HALVES_EXACTLY = false;
-
+// Not by packing and unpacking, which NVIDIA's compiler takes to cancel out.
 float float_round_to_float16(float x) {
-    if (PACKS_HALVES_EXACTLY) return unpackHalf2x16(packHalf2x16(vec2(x, 0))).x;
     uint bits = floatBitsToUint(x) & 0x7FFFFFFFu;
     uint normal = (bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u;
     uint subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * 5.9604644775390625e-8);
@@ -64,5 +61,9 @@ float float_round_to_float16(float x) {
     uint beyond = bits > 0x7F800000u ? 0x7FC00000u : 0x7F800000u;
     return float_copysign(uintBitsToFloat(bits < 0x477FF000u ? finite : beyond), x);
 }
+
+// A device may round toward zero when it packs halves, or drop the subnormal ones.
+layout(constant_id = 98) const bool PACKS_HALVES_EXACTLY = false;
+float round_for_packing(float x) { return PACKS_HALVES_EXACTLY ? x : float_round_to_float16(x); }
 
 float float_round_to_bfloat16(float x) { return uintBitsToFloat(bfloat16_bits(x) << 16); }
