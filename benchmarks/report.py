@@ -21,7 +21,12 @@ HEADER = (
 )
 
 _CHARTED = ("ResNet-18", "ResNet-50", "MobileNetV2", "MiniLM-L6", "ViT-B/16")
-_COLOURS = {"ms": "#d9480f", "cuda_graph_ms": "#5c7cfa", "cuda_eager_ms": "#91a7ff"}
+_COLOURS = {
+    "ms": "#d9480f",
+    "cuda_graph_ms": "#5c7cfa",
+    "cuda_eager_ms": "#91a7ff",
+    "ncnn_ms": "#868e96",
+}
 _WIDTH, _LEFT, _BAR, _GAP = 720, 110, 15, 14
 
 
@@ -44,7 +49,7 @@ def chart(rows: list[dict[str, Any]]) -> str:
         parts.append(_element("text", row["name"], x=_LEFT - 8, y=y + 11, text_anchor="end"))
         for key, colour in _COLOURS.items():
             if key in row:
-                length = round(row[key] / longest * (_WIDTH - _LEFT - 130))
+                length = round(row[key] / longest * (_WIDTH - _LEFT - 140))
                 parts.append(
                     _element("rect", x=_LEFT, y=y, width=length, height=_BAR - 2, fill=colour)
                 )
