@@ -23,6 +23,7 @@ import torch
 import vkdelegate
 from benchmarks.peers import as_if_eager
 from benchmarks.timing import median_milliseconds, require_close
+from vkdelegate.runtime.generation import _MOST_TOKENS_AT_ONCE
 
 PROMPT, ANSWER, LONG_PROMPT = 32, 128, 1000  # tokens
 CHECKED_COLUMNS = 256
@@ -162,7 +163,8 @@ class Reading(Decoding):
         tokens = arrays["tokens"]
         next(vkdelegate.generate(model, tokens, 1))
         error = require_close(self.name, model.method("logits")(), arrays["logits"][1], 1e-2)
-        return error, [tokens[:, -512:], np.array([LONG_PROMPT - 512])]
+        start = LONG_PROMPT - _MOST_TOKENS_AT_ONCE
+        return error, [tokens[:, start:], np.array([start])]
 
     def time(self, model: vkdelegate.Model, inputs: list[Any]) -> float:
         prompt = np.resize(inputs[0], LONG_PROMPT)
