@@ -27,13 +27,14 @@ fuzz: ## run 20,000 damaged files; FUZZ_ARGS passes --cases or --first
 	@$(GPU) --validation python -m scripts.stress.fuzz $(FUZZ_ARGS)
 
 soak: ## fail every Vulkan call in turn, then check long runs and threads
-	@$(GPU) --validation pytest tests/test_faults.py --every-call
+	@$(GPU) --validation pytest tests/vk/test_faults.py --every-call
 	@$(GPU) python -m scripts.stress.soak
 
-lint: ## check style and types
+lint: ## check style, types and the order of imports
 	@$(TOOLS) ruff check
 	@$(TOOLS) ruff format --check
 	@$(TOOLS) mypy
+	@$(TOOLS) lint-imports --no-logo
 
 format: ## mend what `make lint` can mend by itself
 	@$(TOOLS) ruff check --fix-only

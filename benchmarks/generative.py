@@ -23,7 +23,7 @@ import torch
 import vkdelegate
 from benchmarks.peers import as_if_eager
 from benchmarks.timing import median_milliseconds, require_close
-from vkdelegate.runtime.generation import _MOST_TOKENS_AT_ONCE
+from vkdelegate.api.generation import _MOST_TOKENS_AT_ONCE
 
 PROMPT, ANSWER, LONG_PROMPT = 32, 128, 1000  # tokens
 CHECKED_COLUMNS = 256

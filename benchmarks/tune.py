@@ -20,6 +20,7 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.timing import warm_up
+from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import call
@@ -28,10 +29,9 @@ from vkdelegate.kernels import tiles
 from vkdelegate.kernels.tiles import Problem, Tile
 from vkdelegate.ops.convolution import convolution
 from vkdelegate.ops.matmul import product as multiply
-from vkdelegate.runtime.compute_graph import ComputeGraph
 from vkdelegate.runtime.device_tensor import upload
-from vkdelegate.runtime.vk.commands import Commands
-from vkdelegate.runtime.vk.device import open_device
+from vkdelegate.vk.commands import Commands
+from vkdelegate.vk.device import open_device
 
 
 class Layer(NamedTuple):

@@ -31,7 +31,7 @@ from executorch.exir.schema import DelegateCall, KernelCall
 from torch.utils import _pytree as pytree
 
 import vkdelegate
-from vkdelegate.backend.overhead import less_overhead
+from vkdelegate.pytorch.compat import less_overhead
 
 SUITE = "executorch.backends.test.suite.operators"
 TOLERANCE = 2e-4

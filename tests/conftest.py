@@ -16,9 +16,9 @@ os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
 from vkdelegate.glsl.link import Program
 from vkdelegate.ir.features import LEVELS
-from vkdelegate.runtime.vk.commands import Commands
-from vkdelegate.runtime.vk.device import Device, open_device
-from vkdelegate.runtime.vk.instance import validation_messages
+from vkdelegate.vk.commands import Commands
+from vkdelegate.vk.device import Device, open_device
+from vkdelegate.vk.instance import validation_messages
 
 LOOP_MERGE, UNROLL, DONT_UNROLL = 246, 1, 2  # in SPIR-V
 

@@ -4,11 +4,11 @@ import torch
 from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
 
 import vkdelegate
-from vkdelegate.backend.overhead import less_overhead
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Role
 from vkdelegate.format.pte import DelegateCall, read_program
 from vkdelegate.format.source import Source
+from vkdelegate.pytorch.compat import less_overhead
 
 
 class Wrap(torch.nn.Module):

@@ -13,8 +13,8 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role, Value
 from vkdelegate.ops import OPERATORS
 from vkdelegate.runtime.delegate import Delegate
-from vkdelegate.runtime.vk.device import open_device
 from vkdelegate.runtime.weights import Weights
+from vkdelegate.vk.device import open_device
 
 DECOMPOSITIONS = core_aten_decompositions()
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}

@@ -81,9 +81,12 @@ def imported_packages(path):
 @pytest.mark.parametrize(
     ("package", "homes"),
     [
-        ("vulkan", ("runtime/vk/",)),
-        ("torch", ("backend/", "partitioner/", "pytorch/")),
-        ("executorch", ("backend/", "partitioner/", "bridge/")),
+        ("vulkan", ("vk/",)),
+        ("torch", ("backend/", "partitioner/", "pytorch/", "huggingface/")),
+        (
+            "executorch",
+            ("backend/", "partitioner/", "pytorch/", "bridge/", "api/executorch_runner"),
+        ),
     ],
 )
 def test_packages_are_imported_only_at_home(package, homes):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import check, rand
 
-from vkdelegate.runtime import threads
+from vkdelegate import threads
 
 
 @pytest.fixture(autouse=True)

@@ -15,20 +15,21 @@ from vkdelegate.errors import (
     ExportError,
     FormatError,
     InputError,
+    InternalError,
     OutOfMemoryError,
     UnsupportedError,
 )
 
 if TYPE_CHECKING:
-    from vkdelegate.backend.causal import export_causal_lm
-    from vkdelegate.backend.export import export
+    from vkdelegate.api.generation import generate
+    from vkdelegate.api.model import Model, load
     from vkdelegate.backend.mxfp4 import mxfp4_matmul, quantize_mxfp4
     from vkdelegate.bridge import register
+    from vkdelegate.huggingface.causal import export_causal_lm
     from vkdelegate.partitioner import VulkanPartitioner
+    from vkdelegate.pytorch.export import export
     from vkdelegate.pytorch.verify import verify
     from vkdelegate.runtime.device_tensor import DeviceTensor
-    from vkdelegate.runtime.generation import generate
-    from vkdelegate.runtime.model import Model, load
 
 __all__ = [
     "DeviceError",
@@ -38,6 +39,7 @@ __all__ = [
     "ExportError",
     "FormatError",
     "InputError",
+    "InternalError",
     "Model",
     "OutOfMemoryError",
     "UnsupportedError",
@@ -55,12 +57,12 @@ __all__ = [
 # Imported on first use: running a file needs no torch, and exporting one needs no Vulkan.
 _HOMES = {
     "DeviceTensor": "vkdelegate.runtime.device_tensor",
-    "Model": "vkdelegate.runtime.model",
+    "Model": "vkdelegate.api.model",
     "VulkanPartitioner": "vkdelegate.partitioner",
-    "export": "vkdelegate.backend.export",
-    "export_causal_lm": "vkdelegate.backend.causal",
-    "generate": "vkdelegate.runtime.generation",
-    "load": "vkdelegate.runtime.model",
+    "export": "vkdelegate.pytorch.export",
+    "export_causal_lm": "vkdelegate.huggingface.causal",
+    "generate": "vkdelegate.api.generation",
+    "load": "vkdelegate.api.model",
     "mxfp4_matmul": "vkdelegate.backend.mxfp4",
     "quantize_mxfp4": "vkdelegate.backend.mxfp4",
     "register": "vkdelegate.bridge",

@@ -36,6 +36,18 @@ class DeviceLostError(DeviceError):
     """The device stopped answering. Models on it are unusable; loading them again works."""
 
 
+class InternalError(Error):
+    """vkdelegate itself is at fault."""
+
+
+def internal_error(cause: BaseException, doing: str) -> InternalError:
+    """For an exception that only a bug explains. `doing` reads like "planning aten.relu"."""
+    return InternalError(
+        f"vkdelegate failed while {doing} ({type(cause).__name__}: {cause}). This is a bug: "
+        "please report it, with this message, the output of `vkdelegate --version` and the model."
+    )
+
+
 def closed_error() -> Error:
     return Error("This model is closed. Load it again.")
 

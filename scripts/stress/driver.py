@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from vkdelegate.runtime.vk import device, staging
-from vkdelegate.runtime.vk.api import ffi, lib
+from vkdelegate.vk import device, staging
+from vkdelegate.vk.api import ffi, lib
 
 _CHANGES = {"vkCreate": 1, "vkAllocateMemory": 1, "vkDestroy": -1, "vkFreeMemory": -1}
 

@@ -48,7 +48,7 @@ def damaged_file(number: int) -> stored.Stored:
 
 def attempt(file: stored.Stored) -> str:
     """`ran`, the name of the error, or an account of the failure."""
-    from vkdelegate.runtime.vk.instance import validation_messages
+    from vkdelegate.vk.instance import validation_messages
 
     validation_messages.clear()
     try:
@@ -72,7 +72,7 @@ def _work(numbers: range, results: Connection) -> None:
     os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
     os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
     os.environ.setdefault("GALLIVM_PERF", "nopt")  # on lavapipe, compiling is most of the cost
-    from vkdelegate.runtime.vk.device import open_device
+    from vkdelegate.vk.device import open_device
 
     physical = open_device().physical
     small = replace(physical.features, max_allocation_bytes=_MOST_DEVICE_BYTES)

@@ -23,7 +23,7 @@ import numpy as np
 import vkdelegate
 from scripts.stress import stored
 from scripts.stress.driver import Driver, intercepted
-from vkdelegate.runtime.vk.device import open_device
+from vkdelegate.vk.device import open_device
 
 _HOST_SLACK_BYTES = 2 << 20  # malloc and Python keep pages that are partly in use
 

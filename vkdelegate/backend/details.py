@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from vkdelegate.backend.constants import buffer_updates
 from vkdelegate.backend.graph_builder import GraphBuilder, raw_bytes
-from vkdelegate.backend.options import Context, Options
+from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.partition import Partition
 from vkdelegate.errors import ExportError, FormatError
 from vkdelegate.format.blob import write_graph
@@ -48,7 +48,7 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
             name
             for programs in edge_programs.values()
             for program in programs
-            for name in (*buffer_updates(program), *Context.of(program).changed_buffers)
+            for name in (*buffer_updates(program), *MethodFacts.of(program).changed_buffers)
         }
         methods = {
             method: [
@@ -90,7 +90,7 @@ def _serialize(builder: GraphBuilder) -> PreprocessResult:
 
 def _check_kept_modules(methods: Methods) -> None:
     partitions = [each for partitions in methods.values() for each in partitions]
-    known = set().union(*(each.context.modules for each in partitions))
+    known = set().union(*(each.facts.modules for each in partitions))
     unknown = {name for each in partitions for name in each.options.keep_fp32} - known
     if unknown:
         raise ExportError(
@@ -104,7 +104,7 @@ def _check_shared_state(methods: Methods) -> None:
         name: method
         for method, partitions in methods.items()
         for each in partitions
-        for name in each.context.cpu_buffers
+        for name in each.facts.cpu_buffers
     }
     for method, partitions in methods.items():
         for name in (name for each in partitions for name in each.state.values()):

@@ -14,7 +14,7 @@ from torch import fx
 from vkdelegate.backend import calls, quantization
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.partition import Partition
-from vkdelegate.backend.plan import SIZE_ASSERTION
+from vkdelegate.backend.placement import SIZE_ASSERTION
 from vkdelegate.backend.symbols import example
 from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.dtypes import DType
@@ -57,7 +57,7 @@ class GraphBuilder:
         return graph
 
     def _add_input(self, node: fx.Node) -> None:
-        name = self._partition.context.name_in_method(node)
+        name = self._partition.facts.name_in_method(node)
         index = self._indices[node] = self._graph.add_value(_value(name, node.meta["val"]))
         self._graph.inputs.append(index)
         self._declare_shape(index, node)
@@ -125,7 +125,7 @@ class GraphBuilder:
             self._indices[node] = self._indices[call.args["self"]]
             return
         examples = calls.results(node)
-        if node in self._partition.plan.items:
+        if node in self._partition.placement.items:
             examples = calls.results(call.args["self"])
         arguments = call.arguments(lambda operand: Ref(self._indices[operand]))
         outputs = self._append(call.op, arguments, examples, node, half=node in self._halves)

@@ -68,7 +68,7 @@ def module_names(node: Node) -> set[str]:
 
 
 @dataclass
-class Context:
+class MethodFacts:
     """Facts about a whole method that no single partition shows. They travel on its nodes."""
 
     bounds: Bounds
@@ -89,17 +89,17 @@ class Context:
 
     @staticmethod
     def name_in_method(node: Node) -> str:
-        return str(node.meta[_META_KEY][1]) if _META_KEY in node.meta else Context.label(node)
+        return str(node.meta[_META_KEY][1]) if _META_KEY in node.meta else MethodFacts.label(node)
 
     @classmethod
-    def of(cls, program: ExportedProgram) -> Context:
+    def of(cls, program: ExportedProgram) -> MethodFacts:
         for node in program.graph.nodes:
             if node.op == "call_function" and _META_KEY in node.meta:
-                context: Context = node.meta[_META_KEY][0]
-                return context
+                facts: MethodFacts = node.meta[_META_KEY][0]
+                return facts
         return cls.describe(program)  # lowered whole, without a partitioner
 
     @classmethod
-    def describe(cls, program: ExportedProgram) -> Context:
+    def describe(cls, program: ExportedProgram) -> MethodFacts:
         modules = {name for node in program.graph.nodes for name in module_names(node)}
         return cls(read_bounds(program, as_exported=False), modules)

@@ -14,8 +14,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import check, stands_for_scalar
 from vkdelegate.backend.calls import Call
-from vkdelegate.backend.options import Context, Options
-from vkdelegate.backend.plan import SIZE_ASSERTION, make_plan
+from vkdelegate.backend.options import MethodFacts, Options
+from vkdelegate.backend.placement import SIZE_ASSERTION, place_calls
 from vkdelegate.backend.precision import Precision, is_float32, peak, recurrent_state
 from vkdelegate.backend.quantization import DEQUANTIZERS
 from vkdelegate.backend.symbols import SymbolTable
@@ -30,8 +30,8 @@ class Partition:
     def __init__(self, program: ExportedProgram, options: Options, shared: Container[str]) -> None:
         self.program = program
         self.options = options
-        self.context = Context.of(program)
-        self.symbols = SymbolTable(self.context.bounds)
+        self.facts = MethodFacts.of(program)
+        self.symbols = SymbolTable(self.facts.bounds)
         self.held = constants.held_tensors(program)
         self.state = {
             node: str(spec.target)
@@ -50,8 +50,8 @@ class Partition:
             if spec.kind is not OutputKind.BUFFER_MUTATION
         ]
         fixed = {node: spec for node, spec in self.held.items() if node not in self.state}
-        self.plan = make_plan(program.graph, fixed)
-        for node, reason in self.plan.refused.items():
+        self.placement = place_calls(program.graph, fixed)
+        for node, reason in self.placement.refused.items():
             raise ExportError(
                 f"{calls.name_of(node)} at {calls.source_of(node) or node.name} cannot run on the "
                 f"GPU: {reason}. Leave it out with VulkanPartitioner(block=[...])."
@@ -71,13 +71,13 @@ class Partition:
         peaks = {node: peak(tensor) for node, tensor in self.tensors.items() if is_float32(node)}
         recurrent = recurrent_state(self.calls, self.updates)
         wide_state.update(self.state[node] for node in recurrent)
-        name = self.context.name_in_method
+        name = self.facts.name_in_method
         precision = Precision(
             every_call,
             peaks,
-            wide=[node for node in self.inputs if name(node) in self.context.wide]
+            wide=[node for node in self.inputs if name(node) in self.facts.wide]
             + [node for node, state in self.state.items() if state in wide_state],
-            exact=[calls.producer(n) for n in self.outputs if name(n) in self.context.exact]
+            exact=[calls.producer(n) for n in self.outputs if name(n) in self.facts.exact]
             + [calls.producer(self.updates[node]) for node in recurrent],
         )
         halves = precision.halves(self.calls, self.options.keeps_fp32)
@@ -94,17 +94,17 @@ class Partition:
         for node in reversed(self.program.graph.nodes):
             if node not in needed and not self._must_be_checked(node):
                 continue
-            if node in self.plan.run:
-                live[node] = self._simplified(node, self.plan.run[node])
+            if node in self.placement.run:
+                live[node] = self._simplified(node, self.placement.run[node])
                 needed.update(operand for _, operand in live[node].operands())
-            elif calls.producer(node) in self.plan.run:
+            elif calls.producer(node) in self.placement.run:
                 needed.add(calls.producer(node))
-            elif node in self.plan.origins:
+            elif node in self.placement.origins:
                 stored.append(node)
         return dict(reversed(live.items())), stored
 
     def _must_be_checked(self, node: Node) -> bool:
-        if node not in self.plan.run or self.plan.run[node].op != SIZE_ASSERTION:
+        if node not in self.placement.run or self.placement.run[node].op != SIZE_ASSERTION:
             return False
         condition: Any = node.args[0]
         value = condition.meta["val"] if isinstance(condition, Node) else condition
@@ -118,8 +118,8 @@ class Partition:
         """
         if call.op == "aten._to_copy" and call.args["dtype"] is not None:
             wrapped = call.args["self"]
-            if _wraps_number(wrapped) and wrapped in self.plan.run:
-                return self.plan.run[wrapped].with_args(dtype=call.args["dtype"])
+            if _wraps_number(wrapped) and wrapped in self.placement.run:
+                return self.placement.run[wrapped].with_args(dtype=call.args["dtype"])
         if call.op == "aten.copy" and _is_alike(call.args["src"], node):
             # Otherwise this would count as one more reader of a buffer that it only replaces.
             return calls.bind(torch.ops.aten.clone.default, (call.args["src"],), {})
@@ -130,10 +130,10 @@ class Partition:
                 return call.with_args(**{zeros: None})
         if call.op in _ARITHMETIC:
             number = self._number_behind(call.args["other"])
-            if number is not None and number not in self.plan.items:
+            if number is not None and number not in self.placement.items:
                 direct = call.with_args(other=number)
                 try:
-                    check(node, direct, self.plan.origins, self.plan.items)
+                    check(node, direct, self.placement.origins, self.placement.items)
                 except UnsupportedError:
                     return call
                 return direct

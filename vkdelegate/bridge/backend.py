@@ -16,7 +16,6 @@ from vkdelegate.errors import FormatError, UnsupportedError
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Graph
 from vkdelegate.importer import wire
-from vkdelegate.runtime.model_file import BACKEND_IDS
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.delegate import Delegate
@@ -26,7 +25,7 @@ _log = logging.getLogger("vkdelegate")
 
 
 @dataclass
-class _Program:
+class _SharedByDelegates:
     """What the delegates of one program share, when ExecuTorch loaded it and not we."""
 
     weights: Weights
@@ -54,9 +53,9 @@ class _Backend:
         self._lock = threading.RLock()
         self._handles = itertools.count(1)
         self._instances: dict[int, _Instance] = {}
-        self._programs: dict[int, _Program] = {}
+        self._programs: dict[int, _SharedByDelegates] = {}
         # ExecuTorch keeps pointers to these two.
-        self._names = [name.encode() for name in BACKEND_IDS]
+        self._names = [name.encode() for name in wire.BACKEND_IDS]
         self._callbacks = native.Callbacks(
             native.Init(_guarded(self._init)),
             native.Execute(_guarded(self._execute)),
@@ -109,14 +108,16 @@ class _Backend:
             if instance.program is not None:
                 self._leave(instance.program, handle)
 
-    def _join(self, program: int, handle: int) -> _Program:
-        from vkdelegate.runtime.vk.device import open_device
+    def _join(self, program: int, handle: int) -> _SharedByDelegates:
         from vkdelegate.runtime.weights import Weights
+        from vkdelegate.vk.device import open_device
 
         with self._lock:
             if program not in self._programs:
                 named_data: dict[str, memoryview] = {}
-                self._programs[program] = _Program(Weights(open_device(), named_data), named_data)
+                self._programs[program] = _SharedByDelegates(
+                    Weights(open_device(), named_data), named_data
+                )
             self._programs[program].handles.add(handle)
             return self._programs[program]
 

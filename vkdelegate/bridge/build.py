@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from vkdelegate.errors import UnsupportedError
-from vkdelegate.runtime.vk import disk_cache
+from vkdelegate.vk import disk_cache
 
 _SOURCE = Path(__file__).with_name("backend.cpp")
 

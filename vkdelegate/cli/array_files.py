@@ -16,10 +16,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from vkdelegate.api.signature import TensorInput
 from vkdelegate.errors import Error, InputError
 from vkdelegate.format.pte import storage_type
 from vkdelegate.runtime.conversion import Array, to_numpy
-from vkdelegate.runtime.signature import TensorInput
 
 _SAFETENSORS_TYPES = {
     "BOOL": "bool",

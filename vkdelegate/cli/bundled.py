@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.api.comparison import default_tolerance, difference
+from vkdelegate.api.loaded_file import LoadedFile
 from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import Error, FormatError, plain
 from vkdelegate.format.bundle import Item, TestCase
-from vkdelegate.runtime.comparison import default_tolerance, difference
 from vkdelegate.runtime.conversion import to_numpy
-from vkdelegate.runtime.loaded_file import LoadedFile
 
 
 def check(loaded: LoadedFile, method: str | None, tolerance: float | None, as_json: bool) -> None:

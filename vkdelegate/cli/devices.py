@@ -16,7 +16,7 @@ from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import DeviceError
 
 if TYPE_CHECKING:
-    from vkdelegate.runtime.vk.physical import PhysicalDevice
+    from vkdelegate.vk.physical import PhysicalDevice
 
 _FIELDS = ("index", "name", "kind", "driver", "api_version", "memory_bytes")
 
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> None:
-    from vkdelegate.runtime.vk.instance import choose_device, list_devices
+    from vkdelegate.vk.instance import choose_device, list_devices
 
     devices = list_devices()
     try:

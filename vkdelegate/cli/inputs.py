@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.api.model import Model, open_model
+from vkdelegate.api.model_file import ModelFile
+from vkdelegate.api.signature import ScalarInput, Signature, TensorInput
 from vkdelegate.cli import array_files
 from vkdelegate.errors import InputError
 from vkdelegate.format.pte import storage_type
-from vkdelegate.runtime.model import Model, open_model
-from vkdelegate.runtime.model_file import ModelFile
-from vkdelegate.runtime.signature import ScalarInput, Signature, TensorInput
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

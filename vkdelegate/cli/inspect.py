@@ -14,13 +14,13 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
+from vkdelegate.api.interpreter import foreign_calls
+from vkdelegate.api.model_file import ModelFile
+from vkdelegate.api.signature import ScalarInput, Signature, TensorInput
 from vkdelegate.cli.terminal import byte_size, print_table
 from vkdelegate.errors import Error, plain
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph, Role
-from vkdelegate.runtime.interpreter import foreign_calls
-from vkdelegate.runtime.model_file import ModelFile
-from vkdelegate.runtime.signature import ScalarInput, Signature, TensorInput
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +80,7 @@ def _output(name: str, value: pte.Value) -> dict[str, Any]:
 
 
 def _memory(method: pte.Method, graphs: Mapping[int, Graph]) -> dict[str, Any]:
-    from vkdelegate.runtime.footprint import footprint
+    from vkdelegate.compiler.footprint import footprint
 
     try:
         return {"memory_bytes": footprint(method, graphs), "problem": None}

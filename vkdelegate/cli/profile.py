@@ -20,7 +20,7 @@ from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import Error, plain
 
 if TYPE_CHECKING:
-    from vkdelegate.runtime.nodes import DispatchNode
+    from vkdelegate.compiler.nodes import DispatchNode
 
 _WARM_UP_SECONDS = 0.5
 

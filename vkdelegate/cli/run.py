@@ -19,13 +19,13 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.api.loaded_file import LoadedFile
+from vkdelegate.api.model import open_model
+from vkdelegate.api.model_file import ModelFile
 from vkdelegate.cli import array_files, bundled, inputs
 from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import plain
 from vkdelegate.runtime.conversion import Array
-from vkdelegate.runtime.loaded_file import LoadedFile
-from vkdelegate.runtime.model import open_model
-from vkdelegate.runtime.model_file import ModelFile
 
 _SHOWN_ELEMENTS = 6
 

@@ -89,7 +89,7 @@ class BlobTranslator:
             writer.update(state, self._known[index])
         return [self._argument(index) for index in blob.outputs]
 
-    def _translate(self, call: wire.Call) -> None:
+    def _translate(self, call: wire.Operation) -> None:
         writer, values = self._writer, self._blob.values
         listed = values[call.result]
         results = listed.indices if isinstance(listed, References) else (call.result,)

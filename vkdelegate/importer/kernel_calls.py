@@ -35,7 +35,7 @@ _IRREGULAR = {
 
 
 @dataclass(frozen=True)
-class Call:
+class MethodCall:
     """`args` and `results` name the method's values. `literals` are further arguments."""
 
     op: str | wire.Blob
@@ -44,7 +44,9 @@ class Call:
     literals: tuple[Any, ...] = ()
 
 
-def as_call(method: pte.Method, instruction: pte.KernelCall | pte.DelegateCall) -> Call | None:
+def as_call(
+    method: pte.Method, instruction: pte.KernelCall | pte.DelegateCall
+) -> MethodCall | None:
     """None for what only ExecuTorch's runtime can run."""
     args = instruction.args
     if isinstance(instruction, pte.DelegateCall):
@@ -52,7 +54,7 @@ def as_call(method: pte.Method, instruction: pte.KernelCall | pte.DelegateCall) 
     if not args:
         return None
     if (op := _primitive(instruction.operator)) is not None:
-        return Call(op, args[:-1], args[-1:]) if is_covered(op) else None
+        return MethodCall(op, args[:-1], args[-1:]) if is_covered(op) else None
     # The results come twice: as arguments, and as what the call returns.
     listed = method.values[args[-1]]
     results = listed.indices if isinstance(listed, pte.References) else args[-1:]
@@ -60,7 +62,7 @@ def as_call(method: pte.Method, instruction: pte.KernelCall | pte.DelegateCall) 
     op = functional_name(instruction.operator)
     if op is None or not results or count < 0 or args[count:-1] != results:
         return None
-    return Call(op, args[:count], results)
+    return MethodCall(op, args[:count], results)
 
 
 def functional_name(operator: str) -> str | None:
@@ -85,7 +87,7 @@ def _primitive(operator: str) -> str | None:
     return "aten.view_copy" if function == "et_view" else function.removeprefix("sym_")
 
 
-def _delegate(method: pte.Method, instruction: pte.DelegateCall) -> Call:
+def _delegate(method: pte.Method, instruction: pte.DelegateCall) -> MethodCall:
     blob, args = wire.read_blob(instruction.blob), instruction.args
     declared = [blob.values[index] for index in blob.inputs + blob.outputs]
     given = [method.values[index] for index in args]
@@ -96,7 +98,7 @@ def _delegate(method: pte.Method, instruction: pte.DelegateCall) -> Call:
             "alias_buffer_mutations is off, and before 1.6 for unused inputs and repeated results. "
             "Export the model with vkdelegate.export."
         )
-    return Call(blob, args[: len(blob.inputs)], args[len(blob.inputs) :])
+    return MethodCall(blob, args[: len(blob.inputs)], args[len(blob.inputs) :])
 
 
 def _fits(given: pte.Value, declared: wire.Value) -> bool:

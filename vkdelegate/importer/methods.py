@@ -19,7 +19,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Ref
 from vkdelegate.importer import wire
 from vkdelegate.importer.blobs import BlobTranslator, require_covered
-from vkdelegate.importer.kernel_calls import Call, as_call
+from vkdelegate.importer.kernel_calls import MethodCall, as_call
 from vkdelegate.importer.rules import Site, translate
 from vkdelegate.importer.writer import Store, Writer
 
@@ -30,7 +30,11 @@ class Part:
     """Consecutive instructions of a method that become one graph."""
 
     def __init__(
-        self, method: pte.Method, calls: list[Call], inputs: Sequence[int], outputs: Sequence[int]
+        self,
+        method: pte.Method,
+        calls: list[MethodCall],
+        inputs: Sequence[int],
+        outputs: Sequence[int],
     ) -> None:
         self._method, self._calls = method, calls
         self._blobs = [call.op for call in calls if isinstance(call.op, wire.Blob)]
@@ -99,7 +103,7 @@ class Part:
             writer.output(known[index], *_describe(method.values[index]))
         return writer.finish()
 
-    def _kernel(self, writer: Writer, op: str, call: Call, args: list[Any]) -> Sequence[Any]:
+    def _kernel(self, writer: Writer, op: str, call: MethodCall, args: list[Any]) -> Sequence[Any]:
         values = self._method.values
         writer.layer = f"{op.split('.')[:2][-1]}_{len(writer.graph.nodes)}"
         types = [_describe(values[index])[0] for index in call.results]
@@ -138,14 +142,14 @@ def _is_constant(tensor: pte.Tensor) -> bool:
     return tensor.arena is None and (tensor.external or tensor.data is not None)
 
 
-def _read_by(method: pte.Method, call: Call) -> Iterator[int]:
+def _read_by(method: pte.Method, call: MethodCall) -> Iterator[int]:
     for index in call.args:
         value = method.values[index]
         items = value.indices if isinstance(value, pte.References) else (index,)
         yield from (item for item in items if item >= 0)
 
 
-def _with_views(method: pte.Method, calls: list[Call]) -> list[Call] | None:
+def _with_views(method: pte.Method, calls: list[MethodCall]) -> list[MethodCall] | None:
     """Restores the views that ExecuTorch leaves out: those are tensors at another's address.
 
     None if the method reads a tensor that nothing has made, which is a mutable buffer.
@@ -153,14 +157,14 @@ def _with_views(method: pte.Method, calls: list[Call]) -> list[Call] | None:
     made: set[int] = set()
     latest: dict[object, int] = {}
     restored = []
-    for call in [Call("", (), method.inputs), *calls, Call("", method.outputs, ())]:
+    for call in [MethodCall("", (), method.inputs), *calls, MethodCall("", method.outputs, ())]:
         for index in _read_by(method, call):
             value = method.values[index]
             if index in made or not isinstance(value, pte.Tensor) or _is_constant(value):
                 continue
             if (source := latest.get((value.arena, value.offset))) is None:
                 return None
-            restored.append(Call("aten.view_copy", (source,), (index,), (value.shape,)))
+            restored.append(MethodCall("aten.view_copy", (source,), (index,), (value.shape,)))
             made.add(index)
         for index in call.results:
             value = method.values[index]

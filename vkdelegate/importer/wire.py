@@ -11,12 +11,14 @@ from typing import TypeAlias
 
 from vkdelegate.errors import FormatError, UnsupportedError, plain
 from vkdelegate.format import flatbuffer
+from vkdelegate.format.blob import BACKEND_ID as OUR_BACKEND_ID
 from vkdelegate.format.blob_checks import MAX_RANK, WHAT, check_counts, damaged
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.flatbuffer import Table
 from vkdelegate.format.pte import References
 
 BACKEND_ID = "VulkanBackend"
+BACKEND_IDS = (OUR_BACKEND_ID, BACKEND_ID)  # all whose delegates we run
 
 # The magic and the header's size; then where the flatbuffer and the inline constants lie.
 _HEADER = struct.Struct("<4x4sHIIIQ")
@@ -50,7 +52,7 @@ Value: TypeAlias = "Tensor | SymInt | References | tuple[float, ...] | bool | fl
 
 
 @dataclass(frozen=True)
-class Call:
+class Operation:
     op: str
     args: tuple[int, ...]
     result: int
@@ -59,7 +61,7 @@ class Call:
 @dataclass(frozen=True)
 class Blob:
     values: list[Value]
-    calls: list[Call]
+    calls: list[Operation]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -110,12 +112,12 @@ def _constant(table: Table, inline: memoryview) -> str | memoryview:
     return inline[start : start + size]
 
 
-def _call(table: Table, count: int) -> Call:
+def _call(table: Table, count: int) -> Operation:
     name = plain(table.string(1)).replace("::", ".").removesuffix(".default")
     indices = _indices(table.scalars(2, "i"), count)
     if not indices:
         raise damaged(f"its call of {name} has no result")
-    return Call(name, indices[:-1], indices[-1])
+    return Operation(name, indices[:-1], indices[-1])
 
 
 def _value(table: Table, count: int, constants: list[str | memoryview]) -> Value:

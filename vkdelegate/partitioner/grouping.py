@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import fits_gpu
-from vkdelegate.backend.plan import is_assertion, make_plan
+from vkdelegate.backend.placement import is_assertion, place_calls
 from vkdelegate.partitioner.preparation import TOKEN_BUFFER, is_whole
 from vkdelegate.partitioner.selection import NOT_ALLOWED
 
@@ -47,10 +47,14 @@ class Grouping:
     def _settle(self) -> bool:
         """Groups everything once. False if that showed that something must move."""
         before = len(self.on_cpu), len(self._constants), len(self._unfolded)
-        self.plan = make_plan(self._graph, self._constants, self.on_cpu, self._unfolded)
-        self.on_cpu.update(self.plan.refused)
-        for node in self.plan.run:
-            if node not in self.plan.origins and _makes_tensors(node) and not self._allows(node):
+        self.placement = place_calls(self._graph, self._constants, self.on_cpu, self._unfolded)
+        self.on_cpu.update(self.placement.refused)
+        for node in self.placement.run:
+            if (
+                node not in self.placement.origins
+                and _makes_tensors(node)
+                and not self._allows(node)
+            ):
                 self.on_cpu[node] = NOT_ALLOWED
         if len(self.on_cpu) == before[0]:
             self._group_calls()
@@ -64,7 +68,7 @@ class Grouping:
         for node in self._calls:
             operands = node.all_input_nodes
             earliest[node] = max((earliest.get(operand, 0) for operand in operands), default=0)
-            if node in self.plan.origins:
+            if node in self.placement.origins:
                 continue
             if calls.producer(node) in self.on_cpu:
                 after = [self.groups[each] + 1 for each in operands if each in self.groups]
@@ -75,7 +79,7 @@ class Grouping:
     def _group_constants(self) -> None:
         """Puts constant calls with their first user, so that they fold and weights stay put."""
         first = min(self.groups.values(), default=0)
-        derived = {node for node in self._calls if node in self.plan.origins}
+        derived = {node for node in self._calls if node in self.placement.origins}
         for start in self._calls:
             if start not in derived:
                 continue
@@ -145,7 +149,7 @@ class Grouping:
 
     def _is_result(self, node: Node) -> bool:
         """Whether this is a tensor that its delegate must return."""
-        users = [user for user in node.users if user not in self.plan.unchecked]
+        users = [user for user in node.users if user not in self.placement.unchecked]
         leaves = any(self.groups.get(user) != self.groups[node] for user in users)
         return leaves and node.op == "call_function" and _makes_tensors(node)
 
@@ -155,7 +159,7 @@ class Grouping:
             node.op != "call_function"
             or calls.is_getitem(node)
             or is_assertion(node)
-            or node in self.plan.unchecked
+            or node in self.placement.unchecked
         )
 
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.details import VkDelegateBackend
-from vkdelegate.backend.options import Context, Options
+from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.partition import describable_calls
 from vkdelegate.backend.precision import Precision, is_float32, peak
 from vkdelegate.backend.symbols import Bounds, read_bounds, shape_environment
@@ -95,10 +95,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             if node.op == "call_function" and not calls.is_getitem(node) and node in self._block
         }
         grouping = Grouping(exported_program, blocked, self._allows)
-        context = self._describe(exported_program, grouping)
+        facts = self._describe(exported_program, grouping)
         numbers = {group: n for n, group in enumerate(sorted(set(grouping.groups.values())))}
         for node in nodes:
-            context.attach(node)
+            facts.attach(node)
             if node in grouping.groups:
                 node.meta["delegation_tag"] = f"vkdelegate{numbers[grouping.groups[node]]}"
             elif node in grouping.held and grouping.held[node].target in grouping.updates:
@@ -111,12 +111,12 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
     def _allows(self, node: Node) -> bool:
         return self._allow is None or node in self._allow
 
-    def _describe(self, program: ExportedProgram, grouping: Grouping) -> Context:
-        context = Context.describe(program)
-        if context.bounds:
-            context.bounds.update(self._true_bounds.get(shape_environment(program), {}))
-        context.changed_buffers = set(grouping.updates)
-        context.cpu_buffers = {
+    def _describe(self, program: ExportedProgram, grouping: Grouping) -> MethodFacts:
+        facts = MethodFacts.describe(program)
+        if facts.bounds:
+            facts.bounds.update(self._true_bounds.get(shape_environment(program), {}))
+        facts.changed_buffers = set(grouping.updates)
+        facts.cpu_buffers = {
             str(spec.target)
             for node, spec in grouping.held.items()
             if spec.kind is InputKind.BUFFER
@@ -130,10 +130,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             precision = Precision(describable_calls(program), peaks)
             for node in program.graph.nodes:
                 if calls.producer(node) in precision.wide:
-                    context.wide.add(context.label(node))
+                    facts.wide.add(facts.label(node))
                 if calls.producer(node) in precision.exact:
-                    context.exact.add(context.label(node))
-        return context
+                    facts.exact.add(facts.label(node))
+        return facts
 
     def _record(self, node: Node, grouping: Grouping) -> None:
         op = calls.name_of(node)

@@ -1,1 +1,1 @@
-"""The tools that need both torch and a GPU."""
+"""What a PyTorch user calls: `export`, `verify` and the `torch.compile` backend."""

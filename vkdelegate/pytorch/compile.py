@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from vkdelegate.backend.export import export
-from vkdelegate.backend.repairs import repaired_shapes
+from vkdelegate.api.model import load
 from vkdelegate.errors import ExportError, UnsupportedError
+from vkdelegate.pytorch.compat import repaired_shapes
+from vkdelegate.pytorch.export import export
 from vkdelegate.runtime.conversion import unwrap
-from vkdelegate.runtime.model import load
 
 _OPTIONS = ("precision", "device", "allow", "block")
 _MOST_VARIANTS = 32

@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
+from vkdelegate.api.comparison import difference
 from vkdelegate.format.graph import Graph, Node
 from vkdelegate.pytorch.reference import Reference
 from vkdelegate.runtime import conversion
-from vkdelegate.runtime.comparison import difference
 from vkdelegate.runtime.delegate import Delegate
 from vkdelegate.runtime.weights import Weights
 

@@ -13,12 +13,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from vkdelegate.backend.export import export
+from vkdelegate.api.comparison import default_tolerance, difference
+from vkdelegate.api.model import Model, load
+from vkdelegate.api.signature import Signature
 from vkdelegate.errors import ExportError, FormatError, InputError, UnsupportedError
+from vkdelegate.pytorch.export import export
 from vkdelegate.pytorch.reference import Reference
-from vkdelegate.runtime.comparison import default_tolerance, difference
-from vkdelegate.runtime.model import Model, load
-from vkdelegate.runtime.signature import Signature
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Runs plain graphs on a Vulkan device. Imports neither torch nor executorch."""
+"""Replays executables on a device, with the weights, state and memory that they name."""

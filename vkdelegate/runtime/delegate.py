@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vkdelegate.compiler.bounds import check_shapes
+from vkdelegate.compiler.lowering import Lowered, Lowering
+from vkdelegate.compiler.nodes import DispatchNode
 from vkdelegate.errors import InputError, closed_error
 from vkdelegate.format.graph import Extent, Graph, Role, Value
 from vkdelegate.ir.tensor import Place, Storage, Tensor
-from vkdelegate.runtime.bounds import check_shapes
 from vkdelegate.runtime.device_tensor import DeviceTensor
-from vkdelegate.runtime.lowering import Lowered, Lowering
-from vkdelegate.runtime.nodes import DispatchNode
 from vkdelegate.runtime.plan import Plan, Recording
-from vkdelegate.runtime.threads import copy_into, copy_of
-from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.weights import Weights
+from vkdelegate.threads import copy_into, copy_of
+from vkdelegate.vk.memory import Allocation
 
 _MOST_PLANS = 128
 _MOST_RECORDINGS = 8  # for each plan; they differ in where the caller's device tensors lie

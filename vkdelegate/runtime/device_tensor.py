@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from vkdelegate.format.dtypes import DType
 
 if TYPE_CHECKING:
-    from vkdelegate.runtime.vk.device import Device
-    from vkdelegate.runtime.vk.memory import Allocation
+    from vkdelegate.vk.device import Device
+    from vkdelegate.vk.memory import Allocation
 
 
 class DeviceTensor:
@@ -40,7 +40,7 @@ class DeviceTensor:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        from vkdelegate.runtime.vk import staging  # needs a Vulkan loader
+        from vkdelegate.vk import staging  # needs a Vulkan loader
 
         data = staging.download(self._device, self._memory, self._dtype.byte_size(prod(self.shape)))
         array = data.view(self._dtype.numpy)
@@ -50,7 +50,7 @@ class DeviceTensor:
 
 
 def upload(device: Device, array: NDArray[Any], dtype: DType) -> DeviceTensor:
-    from vkdelegate.runtime.vk import staging  # needs a Vulkan loader
+    from vkdelegate.vk import staging  # needs a Vulkan loader
 
     memory = device.memory.allocate(array.nbytes)
     staging.upload(device, [(np.ascontiguousarray(array).reshape(-1).view(np.uint8), memory)])

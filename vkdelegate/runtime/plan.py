@@ -8,15 +8,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from vkdelegate.compiler.bounds import Sizes
+from vkdelegate.compiler.checks import BoundedBuilder
+from vkdelegate.compiler.compute_graph import Address, ComputeGraph
+from vkdelegate.compiler.lowering import Lowered, Lowering
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Storage, Tensor, round_up
-from vkdelegate.runtime.bounds import Sizes
-from vkdelegate.runtime.compute_graph import Address, ComputeGraph
-from vkdelegate.runtime.guards import BoundedBuilder
-from vkdelegate.runtime.lowering import Lowered, Lowering
-from vkdelegate.runtime.vk.commands import Commands
-from vkdelegate.runtime.vk.context import Submission
-from vkdelegate.runtime.vk.memory import Allocation
 from vkdelegate.runtime.weights import Weights
+from vkdelegate.vk.commands import Commands
+from vkdelegate.vk.context import Submission
+from vkdelegate.vk.memory import Allocation
 
 
 @dataclass(slots=True)

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.compiler.compute_graph import ComputeGraph
+from vkdelegate.compiler.nodes import PrepackNode
 from vkdelegate.errors import FormatError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role, Value
 from vkdelegate.ir.builder import Prepacks
 from vkdelegate.ir.tensor import Place, Storage, Tensor
-from vkdelegate.runtime.compute_graph import ComputeGraph
-from vkdelegate.runtime.nodes import PrepackNode
 from vkdelegate.runtime.progress import Progress
-from vkdelegate.runtime.vk import staging
-from vkdelegate.runtime.vk.device import Device
-from vkdelegate.runtime.vk.memory import Allocation
+from vkdelegate.vk import staging
+from vkdelegate.vk.device import Device
+from vkdelegate.vk.memory import Allocation
 
 _PREPACK_BATCH_BYTES = 256 << 20  # bounds the memory held twice, as stored and as packed
 

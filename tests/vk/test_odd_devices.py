@@ -1,0 +1,128 @@
+"""Devices unlike the one at hand, played by changing what its driver reports."""
+
+from dataclasses import replace
+
+import pytest
+
+import vkdelegate
+from scripts.stress import stored
+from scripts.stress.driver import intercepted
+from vkdelegate.vk import instance, memory, physical
+from vkdelegate.vk.api import ffi, lib, text, vk
+from vkdelegate.vk.device import open_device
+from vkdelegate.vk.physical import MemoryType
+
+STATE = stored.read("v1/state")
+LOCAL, VISIBLE = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
+COHERENT, CACHED = vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+
+
+@pytest.fixture
+def driver():
+    open_device()
+    with intercepted() as driver:
+        yield driver
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    real = instance.choose_device()
+    return lambda **changes: monkeypatch.setattr(instance, "_devices", [replace(real, **changes)])
+
+
+def test_memory_that_is_not_coherent(driver, pretend):
+    """The host gets a copy of its own, which only flushing and invalidating keep in step."""
+    mappings = {}
+
+    def map_a_copy(device, memory, offset, size, flags, pointer):
+        result = lib.vkMapMemory(device, memory, offset, size, flags, pointer)
+        mappings[memory] = ffi.cast("char*", pointer[0]), ffi.new("char[]", size)
+        pointer[0] = mappings[memory][1]
+        return result
+
+    def synchronize(direction):
+        def copy(device, count, span):
+            assert span.offset % 256 == span.size % 256 == 0
+            target, source = mappings[span.memory][::direction]
+            ffi.memmove(target + span.offset, source + span.offset, span.size)
+            return vk.VK_SUCCESS
+
+        return copy
+
+    driver.stand_ins["vkMapMemory"] = map_a_copy
+    driver.stand_ins["vkFlushMappedMemoryRanges"] = synchronize(1)
+    driver.stand_ins["vkInvalidateMappedMemoryRanges"] = synchronize(-1)
+    types = instance.choose_device().memory_types
+    pretend(memory_types=tuple(each._replace(flags=each.flags & ~COHERENT) for each in types))
+    with STATE.load() as model:
+        row, position = STATE.calls[0].inputs
+        with pytest.raises(vkdelegate.InputError, match="out of range"):
+            model(row, position + 9)
+        model.reset_state()
+        STATE.assert_answers(model)
+        assert model.to_device(row).numpy().tolist() == row.tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "on_device", "on_host"), [("discrete", [1], [3, 4]), ("integrated", [1, 0], [3, 4])]
+)
+def test_the_choice_among_separate_heaps(kind, on_device, on_host):
+    large, small, protected = 8 << 30, 256 << 20, lib.VK_MEMORY_PROPERTY_PROTECTED_BIT
+    types = (
+        MemoryType(0, 1, large),
+        MemoryType(LOCAL, 0, large),
+        MemoryType(VISIBLE | COHERENT, 1, large),
+        MemoryType(VISIBLE | COHERENT | CACHED, 1, large),
+        MemoryType(LOCAL | VISIBLE | COHERENT, 2, small),
+        MemoryType(LOCAL | protected, 3, large),
+    )
+    device = replace(instance.choose_device(), kind=kind, memory_types=types)
+    assert memory._memory_types(device, 0xFF, 1 << 30, host=False) == on_device
+    assert memory._memory_types(device, 0xFF, 1 << 20, host=True) == on_host
+    assert memory._memory_types(device, 0b100, 1 << 20, host=True) == [2]
+
+
+def test_a_limit_on_the_number_of_allocations(driver, pretend):
+    pretend(most_allocations=2)
+    with STATE.load() as model:
+        STATE.assert_answers(model)
+        with pytest.raises(vkdelegate.OutOfMemoryError):
+            open_device().memory.allocate(100 << 20)
+
+
+def test_a_vulkan_1_1_device_is_asked_for_nothing_newer(driver, monkeypatch):
+    def older(handle, properties):
+        lib.vkGetPhysicalDeviceProperties(handle, properties)
+        properties.apiVersion = 1 << 22 | 1 << 12
+
+    def create(handle, info, *rest):
+        assert not info.pNext
+        return lib.vkCreateDevice(handle, info, *rest)
+
+    asked, ask = set(), physical._properties
+    monkeypatch.setattr(physical, "_properties", lambda h, kind: asked.add(kind) or ask(h, kind))
+    driver.stand_ins |= {"vkGetPhysicalDeviceProperties": older, "vkCreateDevice": create}
+    found = physical.describe(None, instance.choose_device().handle, 0)
+    monkeypatch.setattr(instance, "_devices", [found])
+    STATE.assert_answers(STATE.load())
+    core = {kind for kind in asked if not kind.endswith(("NV", "AMD"))}
+    assert core == {"VkPhysicalDeviceMaintenance3Properties"}
+
+
+def test_portability_drivers_are_listed_and_their_subset_is_enabled(driver, pretend):
+    seen = {}
+
+    def note(info):
+        names = info.ppEnabledExtensionNames[0 : info.enabledExtensionCount]
+        seen.update(dict.fromkeys(map(text, names), info.flags))
+        return vk.VK_ERROR_INITIALIZATION_FAILED
+
+    driver.stand_ins["vkCreateDevice"] = lambda _, info, *rest: note(info)
+    driver.stand_ins["vkCreateInstance"] = lambda info, *rest: note(info)
+    pretend(extensions=frozenset({"VK_KHR_portability_subset"}))
+    for create in (open_device, instance._create_instance):
+        with pytest.raises(vkdelegate.DeviceError, match="INITIALIZATION_FAILED"):
+            create()
+    assert "VK_KHR_portability_subset" in seen
+    flag = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
+    assert seen["VK_KHR_portability_enumeration"] == flag

@@ -1,0 +1,92 @@
+"""Decides what becomes of each call. The partitioner and the backend both ask, so they agree."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from torch.export.graph_signature import InputSpec
+from torch.fx import Graph, Node
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.acceptance import accept, fits_gpu, stands_for_scalar
+from vkdelegate.backend.calls import Call
+from vkdelegate.backend.constants import Origin, trace_origins, worth_storing
+from vkdelegate.backend.symbols import depends_on_data
+from vkdelegate.errors import UnsupportedError
+
+SIZE_ASSERTION = "aten._assert_scalar"
+_ASSERTIONS = (
+    SIZE_ASSERTION,
+    "aten._assert_async",
+    "aten._assert_tensor_metadata",
+    "aten.sym_constrain_range",
+    "aten.sym_constrain_range_for_size",
+)
+
+
+@dataclass
+class Placement:
+    """A call that is not run, folded, refused or unchecked only feeds folded calls."""
+
+    origins: dict[Node, Origin]  # of the values that are the same in all calls
+    unchecked: set[Node]  # assertions on data, and what only they use. ExecuTorch drops them too.
+    items: set[Node]  # calls of .item() whose results stay on the GPU
+    run: dict[Node, Call] = field(default_factory=dict)
+    folded: set[Node] = field(default_factory=set)
+    refused: dict[Node, str] = field(default_factory=dict)
+
+
+def place_calls(
+    graph: Graph,
+    constants: Mapping[Node, InputSpec],
+    excluded: Collection[Node] = (),
+    unfolded: Collection[Node] = (),
+) -> Placement:
+    """Places every call but the `excluded` ones, which run on the CPU. `unfolded` ones must run."""
+    nodes = [n for n in graph.nodes if n.op == "call_function" and not calls.is_getitem(n)]
+    placement = Placement(
+        origins=trace_origins(graph, constants, {*excluded, *unfolded}),
+        unchecked=_only_asserted(nodes),
+        items={n for n in nodes if calls.name_of(n) == calls.ITEM and n not in excluded},
+    )
+    absorbed: set[Node] = set()  # constant calls whose operands are not needed at run time
+    for node in reversed(nodes):
+        if node in excluded or node in placement.unchecked:
+            continue
+        origin = placement.origins.get(node)
+        if origin and all(u in absorbed or u in placement.unchecked for u in calls.consumers(node)):
+            absorbed.add(node)
+            continue
+        storable = origin is not None and not origin.unpacked and _is_storable(node)
+        if not (origin and storable and worth_storing(node, origin)):
+            try:
+                placement.run[node] = accept(node, placement.origins, placement.items)
+                continue
+            except UnsupportedError as error:
+                if not storable:
+                    placement.refused[node] = str(error)
+                    continue
+        placement.folded.add(node)
+        absorbed.add(node)
+    return placement
+
+
+def is_assertion(node: Node) -> bool:
+    return calls.without_overload(calls.name_of(node)) in _ASSERTIONS
+
+
+def _only_asserted(nodes: list[Node]) -> set[Node]:
+    found = set()
+    for node in reversed(nodes):
+        if is_assertion(node):
+            on_data = any(depends_on_data(each.meta["val"]) for each in node.all_input_nodes)
+            if on_data or calls.name_of(node) != SIZE_ASSERTION:
+                found.add(node)
+        elif node.users and all(user in found for user in calls.consumers(node)):
+            found.add(node)
+    return found
+
+
+def _is_storable(node: Node) -> bool:
+    return all(fits_gpu(value) or stands_for_scalar(value) for value in calls.results(node))

@@ -1,0 +1,147 @@
+"""Lowers a plain graph to steps, for one set of input shapes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from vkdelegate.compiler.bounds import Sizes, check_result
+from vkdelegate.compiler.checks import BoundedBuilder, as_error, check_shape
+from vkdelegate.compiler.repeats import Repeats
+from vkdelegate.compiler.rewrites.attention import AttentionMatcher
+from vkdelegate.compiler.rewrites.norms import recognize_norms
+from vkdelegate.compiler.rewrites.projections import merge_projections
+from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.dtypes import DType
+from vkdelegate.format.graph import Graph, Node, Ref, Role
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.features import Features
+from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.kernels.pointwise import copy_words
+from vkdelegate.ops import OPERATORS
+
+Lowered: TypeAlias = "Tensor | int | float | bool"
+
+
+class Lowering:
+    """Holds what does not depend on the inputs' shapes."""
+
+    def __init__(self, graph: Graph, resident: dict[int, Tensor], features: Features) -> None:
+        """`resident` has a tensor for each constant and each piece of state."""
+        if unknown := sorted({node.op for node in graph.nodes} - OPERATORS.keys()):
+            raise UnsupportedError(
+                f"This release of vkdelegate lacks the operators {', '.join(unknown)}. Upgrade it."
+            )
+        self._graph, self._resident = graph, resident
+        try:
+            self._nodes = merge_projections(recognize_norms(graph), resident, features)
+        except Exception as error:
+            raise as_error(error, "the model's graph") from error
+        uses = Counter(index for node in graph.nodes for index in node.inputs())
+        uses.update([*graph.outputs, *(new for _, new in graph.updates)])
+        self._wanted = [[uses[index] > 0 for index in node.outputs] for node in self._nodes]
+        self._replaced = {new: state for state, new in graph.updates if uses[state] == 1}
+
+    def lower(
+        self, builder: BoundedBuilder, inputs: Sequence[Lowered], sizes: Sizes, output_place: Place
+    ) -> list[Lowered]:
+        graph = self._graph
+        values: dict[int, Any] = dict(self._resident)
+        matcher, repeats = AttentionMatcher(), Repeats(builder)
+        where = "the model's inputs"
+        try:
+            builder.layer = "input"
+            for index, given in zip(graph.inputs, inputs, strict=True):
+                values[index] = given
+                if isinstance(given, Tensor) and given.storage.place is Place.HOST:
+                    values[index] = builder.copy(given)
+            for node, wanted in zip(self._nodes, self._wanted, strict=True):
+                where = f"{node.op} in {node.layer}" if node.layer else node.op
+                builder.wanted, builder.first_step = wanted, len(builder.steps)
+                self._lower_node(builder, node, values, matcher, repeats)
+            where = "the model's results"
+            self._check_results(values, sizes)
+            builder.layer, builder.half, builder.expendable = "output", False, None
+            outputs = [_deliver(builder, values[index], output_place) for index in graph.outputs]
+            builder.layer = "state"
+            _update(builder, [(values[state], values[new]) for state, new in graph.updates])
+        except Exception as error:
+            raise as_error(error, where) from error
+        return outputs
+
+    def _check_results(self, values: dict[int, Any], sizes: Sizes) -> None:
+        graph = self._graph
+        for declared, index in (*zip(graph.outputs, graph.outputs), *graph.updates):
+            if graph.values[declared].role is not Role.SCALAR:
+                check_result(graph, graph.values[declared], values[index].shape, sizes)
+
+    def _lower_node(
+        self,
+        builder: Builder,
+        node: Node,
+        values: dict[int, Any],
+        matcher: AttentionMatcher,
+        repeats: Repeats,
+    ) -> None:
+        builder.layer, builder.half, builder.created = node.layer, node.half, []
+        state = self._replaced.get(node.outputs[0]) if node.outputs else None
+        builder.expendable = None if state is None else values[state]
+        arguments = _resolve(node.args, values)
+        fused = matcher.replacement(builder, node.op, arguments)
+        results = repeats.apply(node.op, arguments) if fused is None else [fused]
+        if len(results) != len(node.outputs):
+            raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
+        if fused is None and results:
+            matcher.observe(node.op, arguments, results[0])
+        for index, result, wanted in zip(node.outputs, results, builder.wanted, strict=True):
+            values[index] = result
+            if not wanted:
+                continue
+            declared = self._graph.values[index]
+            if declared.role is Role.SCALAR:
+                if not isinstance(result, int | float):
+                    raise TypeError(f"it gives {result!r}, not a number")
+                continue
+            if not isinstance(result, Tensor) or result.dtype is not declared.dtype:
+                raise TypeError(f"it gives {result!r}, not a tensor of {declared.dtype}")
+            check_shape(result.shape)
+            if (
+                node.half
+                and result.storage.dtype is DType.FLOAT32
+                and result.storage in builder.created
+            ):
+                result.storage.dtype = DType.FLOAT16
+
+
+def _resolve(arguments: tuple[Any, ...], values: dict[int, Any]) -> tuple[Any, ...]:
+    return tuple(
+        [
+            values[each.index]
+            if type(each) is Ref
+            else _resolve(each, values)
+            if type(each) is tuple
+            else each
+            for each in arguments
+        ]
+    )
+
+
+def _deliver(builder: Builder, value: Lowered, place: Place) -> Lowered:
+    if not isinstance(value, Tensor):
+        return value
+    output = Tensor(Storage(value.dtype, value.numel, place), value.dtype, value.shape)
+    if place is Place.HOST and value.dtype.bits < 32:
+        # Narrow elements may be stored with atomics, which do not always work across a bus.
+        copy_words(builder, builder.compute(value, value.dtype, order=range(value.rank)), output)
+    else:
+        builder.write(output, value)
+    return output
+
+
+def _update(builder: Builder, updates: list[tuple[Tensor, Tensor]]) -> None:
+    changed = [(state, new) for state, new in updates if new is not state]
+    # A new value that is a view of some state must be read before any state is written.
+    safe = [builder.copy(new) if new.storage.place is Place.STATE else new for _, new in changed]
+    for (state, _), new in zip(changed, safe, strict=True):
+        builder.write(state, new)

@@ -1,0 +1,1 @@
+"""Exports the models of transformers."""

@@ -1,0 +1,204 @@
+"""From a model to a .pte in one call."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes import MemoryPlanningPass
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from vkdelegate.backend.symbols import SYMBOLIC, example
+from vkdelegate.errors import Error, ExportError
+from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.pytorch.compat import less_overhead, repaired_shapes
+
+
+def export(
+    model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
+    inputs: Any = None,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    strict: bool = False,
+    precision: str = "fp32",
+    quantize: str | None = None,
+    keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
+    allow: Iterable[Any] | None = None,
+    block: Iterable[Any] = (),
+    external_weights: bool = False,
+    **unknown: Any,
+) -> bytes | None:
+    """Exports a model for Vulkan. Writes the .pte to `path`, or returns it if there is none.
+
+    Args:
+        model: A module, an `ExportedProgram`, or a dict of those programs by method name.
+        inputs: For a module, its example arguments: a tuple, or one tensor.
+        path: The file appears whole or not at all.
+        kwargs, dynamic_shapes, strict: As for `torch.export.export`.
+        precision, quantize, keep_fp32, allow, block: As for `VulkanPartitioner`.
+        external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
+    """
+    if unknown:
+        raise ExportError(f"Unknown option {next(iter(unknown))!r}. See help(vkdelegate.export).")
+    if isinstance(inputs, str | os.PathLike) and path is None:
+        inputs, path = None, inputs
+    target = check_path(path, external_weights)
+    partitioner = VulkanPartitioner(
+        precision=precision,
+        quantize=quantize,
+        keep_fp32=keep_fp32,
+        allow=allow,
+        block=block,
+        external_weights=target.stem if target and external_weights else None,
+    )
+    if isinstance(model, torch.nn.Module):
+        methods = {"forward": trace(model, inputs, kwargs, dynamic_shapes, strict)}
+    elif inputs is None and kwargs is None and dynamic_shapes is None:
+        methods = _methods(model)
+    else:
+        _methods(model)
+        raise ExportError(
+            "An ExportedProgram is already traced. Leave out inputs, kwargs and dynamic_shapes."
+        )
+    # Autograd would forbid writing a buffer that came from a parameter.
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, to itself
+        program = _lower(methods, partitioner)
+    if partitioner.report.refused and allow is None and not block:
+        warnings.warn(
+            "Part of the model stays on the CPU, so running it needs ExecuTorch's runtime.\n"
+            + partitioner.report.describe_refusals(),
+            stacklevel=2,
+        )
+    if target is None:
+        return bytes(program.buffer)
+    _save(program, target)
+    return None
+
+
+def check_path(path: Any, external_weights: bool) -> Path | None:
+    """Fails before the slow part does."""
+    if path is None:
+        if external_weights:
+            raise ExportError("external_weights writes a second file, so it needs a path.")
+        return None
+    if not isinstance(path, str | os.PathLike):
+        raise ExportError(f"path must name a file, but is a {type(path).__name__}.")
+    target = Path(path)
+    if target.is_dir() or (external_weights and target.suffix == ".ptd"):
+        raise ExportError(f"Cannot write the program to {target}. Name a file such as model.pte.")
+    if not target.parent.is_dir():
+        raise ExportError(f"Cannot write {target}: its folder does not exist. Create it first.")
+    return target
+
+
+def _methods(model: Any) -> dict[str, ExportedProgram]:
+    methods = dict(model) if isinstance(model, Mapping) else {"forward": model}
+    if not methods or not all(
+        isinstance(name, str) and isinstance(program, ExportedProgram)
+        for name, program in methods.items()
+    ):
+        raise ExportError(
+            "The model must be a torch.nn.Module, an ExportedProgram, or a dict from method names "
+            "to ExportedPrograms."
+        )
+    return methods
+
+
+@less_overhead()
+@repaired_shapes()
+def trace(
+    model: torch.nn.Module, inputs: Any, kwargs: Any, dynamic_shapes: Any, strict: bool
+) -> ExportedProgram:
+    if inputs is None and kwargs is None:
+        raise ExportError("Exporting a module needs example inputs. Pass () if it takes none.")
+    if isinstance(inputs, Mapping) and kwargs is None:
+        inputs, kwargs = None, inputs
+    args = (
+        () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+    )
+    kwargs = dict(kwargs or {})
+    seen: set[int] = set()
+
+    def plain(given: Any) -> Any:
+        # torch.export would bake in an example's layout, and take one tensor given twice for a
+        # promise that those two arguments are always the same.
+        if isinstance(given, np.ndarray):
+            return torch.from_numpy(np.array(given, order="C"))
+        if isinstance(given, torch.Tensor):
+            if id(given) in seen or not given.is_contiguous():
+                return given.detach().clone(memory_format=torch.contiguous_format)
+            seen.add(id(given))
+        return given
+
+    try:
+        # A collection knows its tensors by identity, so it is read before any is replaced.
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+        args, kwargs = pytree.tree_map(plain, (args, kwargs))
+        return torch.export.export(
+            model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+        )
+    except Exception as error:
+        raise ExportError(f"torch.export cannot trace the model: {error}") from error
+
+
+class _Planning(MemoryPlanningPass):  # type: ignore[misc]
+    """Also gives each dynamic integer input its type. ExecuTorch would record it as None."""
+
+    def run(self, graph_module: torch.fx.GraphModule, graph_signature: Any = None) -> Any:
+        for node in graph_module.graph.find_nodes(op="placeholder"):
+            if isinstance(node.meta.get("val"), SYMBOLIC):
+                node.meta["spec"] = example(node.meta["val"])
+        return super().run(graph_module, graph_signature)
+
+
+@less_overhead()
+@repaired_shapes()
+def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
+    # The IR checks reject operators outside Core ATen that the GPU runs well.
+    checks = EdgeCompileConfig(_check_ir_validity=False)
+    try:
+        edge = to_edge_transform_and_lower(
+            methods, partitioner=[partitioner], compile_config=checks
+        )
+        # Only CPU kernels need room for inputs and outputs. Without it, ExecuTorch would put the
+        # output that reports a changed input on top of that input.
+        uses_cpu = bool(partitioner.report.refused) or any(
+            program.graph_signature.user_inputs_to_mutate
+            for program in map(edge.exported_program, edge.methods)
+        )
+        planning = _Planning(alloc_graph_input=uses_cpu, alloc_graph_output=uses_cpu)
+        return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
+    except Error:
+        raise
+    except Exception as error:
+        report = partitioner.report
+        outside = f"\nThese were left to it. {report.describe_refusals()}" if report.refused else ""
+        raise ExportError(f"ExecuTorch cannot lower the model: {error}{outside}") from error
+
+
+def _save(program: Any, target: Path) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".vkdelegate-", dir=target.parent) as folder:
+            program.write_tensor_data_to_file(folder)
+            files = [*Path(folder).iterdir(), Path(folder, target.name)]  # the program comes last
+            with files[-1].open("wb") as stream:
+                program.write_to_file(stream)
+            for file in files:
+                with file.open("r+b") as stream:
+                    os.fsync(stream.fileno())
+            for file in files:
+                file.replace(target.with_name(file.name))
+    except OSError as error:
+        raise ExportError(f"Cannot write {target}: {error.strerror or error}.") from error
