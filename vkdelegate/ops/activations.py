@@ -13,6 +13,7 @@ from vkdelegate.ops.arguments import require
 from vkdelegate.ops.logic import clamp
 from vkdelegate.ops.promotion import Scalar
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 def _gelu(x: Expr, approximation: str) -> Expr:
@@ -29,17 +30,17 @@ def _softplus(x: Expr, beta: Scalar, threshold: Scalar) -> Expr:
     return where(scaled > threshold, x, call("log1p", call("exp", scaled)) / beta)
 
 
-# Each formula takes the schema's arguments. With it is whether the operator is kept whole.
-_ON_FLOATS: dict[str, tuple[Callable[..., Expr], bool]] = {
-    "gelu": (_gelu, False),
-    "silu": (partial(call, "silu"), True),
-    "mish": (partial(call, "mish"), True),
-    "hardsigmoid": (partial(call, "hardsigmoid"), True),
-    "hardswish": (partial(call, "hardswish"), True),
-    "leaky_relu": (partial(call, "leaky_relu"), False),
-    "_prelu_kernel": (partial(call, "leaky_relu"), False),
-    "elu": (_elu, True),
-    "softplus": (_softplus, False),
+# Each formula takes the schema's arguments. With it is whether it is kept whole, and its traits.
+_ON_FLOATS: dict[str, tuple[Callable[..., Expr], bool, Trait]] = {
+    "gelu": (_gelu, False, Trait.NONE),
+    "silu": (partial(call, "silu"), True, Trait.NONE),
+    "mish": (partial(call, "mish"), True, Trait.NONE),
+    "hardsigmoid": (partial(call, "hardsigmoid"), True, Trait.BOUNDED),
+    "hardswish": (partial(call, "hardswish"), True, Trait.NONE),
+    "leaky_relu": (partial(call, "leaky_relu"), False, Trait.NONE),
+    "_prelu_kernel": (partial(call, "leaky_relu"), False, Trait.NONE),
+    "elu": (_elu, True, Trait.NONE),
+    "softplus": (_softplus, False, Trait.NEVER_NEGATIVE),
 }
 
 
@@ -51,16 +52,16 @@ def _on_floats(formula: Callable[..., Expr]) -> Callable[..., Tensor]:
     return lower
 
 
-for _name, (_formula, _whole) in _ON_FLOATS.items():
-    operator(_name, whole=_whole)(_on_floats(_formula))
+for _name, (_formula, _whole, _traits) in _ON_FLOATS.items():
+    operator(_name, whole=_whole, traits=_traits)(_on_floats(_formula))
 
 
-@operator("relu")
+@operator("relu", traits=Trait.NEVER_NEGATIVE)
 def relu(builder: Builder, x: Tensor) -> Tensor:
     return builder.compute(call("relu", x) if x.is_float else call("maximum", x, 0), x.dtype)
 
 
-@operator("hardtanh")
+@operator("hardtanh", traits=Trait.CLAMPS)
 def hardtanh(builder: Builder, x: Tensor, low: Scalar, high: Scalar) -> Tensor:
     if not x.is_float:  # unlike in clamp, float bounds do not make floats of integers
         low, high = (builder.compute(bound, x.dtype) for bound in (low, high))

@@ -13,6 +13,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.promotion import Scalar, floating, for_arithmetic, result_type
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _Formula = Callable[[Expr, Expr], Expr]
 
@@ -55,18 +56,18 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
     return call("maximum", a, b) + call("log1p", call("exp", -gap))
 
 
-# Each formula, with whether it makes floats of integers.
-_BINARY: dict[str, tuple[_Formula, bool]] = {
-    "mul.Tensor mul.Scalar": (Expr.__mul__, False),
-    "div.Tensor div.Scalar": (quotient, True),
-    "minimum": (partial(call, "minimum"), False),
-    "maximum": (partial(call, "maximum"), False),
-    "fmin": (partial(_ignoring_nan, "minimum"), False),
-    "fmax": (partial(_ignoring_nan, "maximum"), False),
-    "atan2": (partial(call, "atan2"), True),
-    "hypot": (partial(call, "hypot"), False),
-    "copysign.Tensor copysign.Scalar": (partial(call, "copysign"), True),
-    "logaddexp": (logaddexp, True),
+# Each formula, with whether it makes floats of integers, and its traits.
+_BINARY: dict[str, tuple[_Formula, bool, Trait]] = {
+    "mul.Tensor mul.Scalar": (Expr.__mul__, False, Trait.NONE),
+    "div.Tensor div.Scalar": (quotient, True, Trait.DIVIDES),
+    "minimum": (partial(call, "minimum"), False, Trait.NONE),
+    "maximum": (partial(call, "maximum"), False, Trait.NONE),
+    "fmin": (partial(_ignoring_nan, "minimum"), False, Trait.NONE),
+    "fmax": (partial(_ignoring_nan, "maximum"), False, Trait.NONE),
+    "atan2": (partial(call, "atan2"), True, Trait.BOUNDED),
+    "hypot": (partial(call, "hypot"), False, Trait.NEVER_NEGATIVE),
+    "copysign.Tensor copysign.Scalar": (partial(call, "copysign"), True, Trait.NONE),
+    "logaddexp": (logaddexp, True, Trait.NONE),
 }
 
 
@@ -82,8 +83,8 @@ def _binary(formula: _Formula, makes_floats: bool) -> Callable[[Builder, Scalar,
     return lower
 
 
-for _names, _entry in _BINARY.items():
-    operator(*_names.split())(_binary(*_entry))
+for _names, (_formula, _makes_floats, _traits) in _BINARY.items():
+    operator(*_names.split(), traits=_traits)(_binary(_formula, _makes_floats))
 
 
 def _scaled(value: Expr, alpha: Scalar) -> Expr:
@@ -127,7 +128,7 @@ def _divide_whole(builder: Builder, function: str, a: Scalar, b: Scalar) -> Tens
     return builder.compute(call(function, dividend, divisor), dtype)
 
 
-@operator("div.Tensor_mode", "div.Scalar_mode")
+@operator("div.Tensor_mode", "div.Scalar_mode", traits=Trait.MAGNIFIES)
 def divide(builder: Builder, a: Scalar, b: Scalar, rounding: str | None) -> Tensor:
     if rounding is None:
         return _binary(quotient, True)(builder, a, b)
@@ -135,16 +136,16 @@ def divide(builder: Builder, a: Scalar, b: Scalar, rounding: str | None) -> Tens
     return _divide_whole(builder, f"{rounding}_divide", a, b)
 
 
-@operator("floor_divide", "floor_divide.Scalar")
+@operator("floor_divide", "floor_divide.Scalar", traits=Trait.MAGNIFIES)
 def floor_divide(builder: Builder, a: Scalar, b: Scalar) -> Tensor:
     return _divide_whole(builder, "floor_divide", a, b)
 
 
-@operator("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+@operator("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", traits=Trait.MAGNIFIES)
 def remainder(builder: Builder, a: Scalar, b: Scalar) -> Tensor:
     return _divide_whole(builder, "remainder", a, b)
 
 
-@operator("fmod.Tensor", "fmod.Scalar")
+@operator("fmod.Tensor", "fmod.Scalar", traits=Trait.MAGNIFIES)
 def fmod(builder: Builder, a: Scalar, b: Scalar) -> Tensor:
     return _divide_whole(builder, "fmod", a, b)

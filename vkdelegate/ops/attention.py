@@ -14,11 +14,12 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.rearrangement import cat
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _MOST_SCORES = 1 << 25  # in float32, these fill the smallest binding
 
 
-@operator("scaled_dot_product_attention", whole=True)
+@operator("scaled_dot_product_attention", whole=True, traits=Trait.LAYER | Trait.MASK_FOURTH)
 def attention(
     builder: Builder,
     query: Tensor,

@@ -13,11 +13,14 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.indexing import checked_index
 from vkdelegate.ops.searching import count_before
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _SUM, _MEAN, _MAXIMUM = range(3)
 
 
-@operator("_embedding_bag", "_embedding_bag_forward_only")
+@operator(
+    "_embedding_bag", "_embedding_bag_forward_only", traits=Trait.TAKES_INDICES | Trait.TAKES_SIZES
+)
 def embedding_bag(
     builder: Builder,
     table: Tensor,

@@ -8,11 +8,14 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import cached_attention
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _LONGEST_CONTEXT = 1 << 23  # positions reach the shader as floats
 
 
-@operator("vkdelegate::attend")
+@operator(
+    "vkdelegate::attend", traits=Trait.MOVES | Trait.LAYER | Trait.TAKES_INDICES | Trait.TAKES_SIZES
+)
 def attend(
     builder: Builder,
     query: Tensor,

@@ -14,9 +14,10 @@ from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
-@operator("convolution")
+@operator("convolution", traits=Trait.LAYER | Trait.BIAS_THIRD)
 def convolution(
     builder: Builder,
     x: Tensor,

@@ -16,6 +16,7 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.projections import note_conversion
 from vkdelegate.ops.promotion import Scalar, result_type, type_of_number
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 @operator("_to_copy")
@@ -91,7 +92,7 @@ def empty_in_layout(
     return full(builder, shape, 0.0, dtype)
 
 
-@operator("arange.start_step")
+@operator("arange.start_step", traits=Trait.GROWS)
 def arange(
     builder: Builder, start: float, end: float, step: float, dtype: DType | None, *placement: object
 ) -> Tensor:
@@ -110,19 +111,19 @@ def arange(
     return builder.compute(steps + start, dtype)
 
 
-@operator("arange.start")
+@operator("arange.start", traits=Trait.GROWS)
 def arange_from(
     builder: Builder, start: float, end: float, dtype: DType | None, *placement: object
 ) -> Tensor:
     return arange(builder, start, end, 1, dtype)
 
 
-@operator("arange")
+@operator("arange", traits=Trait.GROWS)
 def arange_to(builder: Builder, end: float, dtype: DType | None, *placement: object) -> Tensor:
     return arange(builder, 0, end, 1, dtype)
 
 
-@operator("linspace")
+@operator("linspace", traits=Trait.GROWS)
 def linspace(
     builder: Builder,
     start: Scalar,

@@ -9,6 +9,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.reductions import vector_norm
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 def _lengths(builder: Builder, vectors: Expr, order: float, dtype: DType) -> Tensor:
@@ -17,13 +18,13 @@ def _lengths(builder: Builder, vectors: Expr, order: float, dtype: DType) -> Ten
     return as_tensor(builder, norms, dtype).select(-1, 0)
 
 
-@operator("_cdist_forward")
+@operator("_cdist_forward", traits=Trait.GROWS | Trait.REDUCES)
 def between(builder: Builder, a: Tensor, b: Tensor, order: float, method: int | None) -> Tensor:
     require(min(a.rank, b.rank) >= 2 and a.shape[-1] == b.shape[-1], "it takes rows of one length")
     return _lengths(builder, a.unsqueeze(-2) - b.unsqueeze(-3), order, a.dtype)
 
 
-@operator("_pdist_forward")
+@operator("_pdist_forward", traits=Trait.GROWS | Trait.REDUCES)
 def within(builder: Builder, x: Tensor, order: float) -> Tensor:
     require(x.rank == 2, "it takes a matrix")
     rows, columns = x.shape

@@ -14,9 +14,10 @@ from vkdelegate.ops.arguments import require
 from vkdelegate.ops.arithmetic import quotient
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
-@operator("histc")
+@operator("histc", traits=Trait.GROWS | Trait.MAGNIFIES)
 def histc(builder: Builder, x: Tensor, bins: int, low: float, high: float) -> Tensor:
     require(x.dtype is DType.FLOAT32 and bins > 0, "it counts float32 values into one bin or more")
     require(low < high and math.isfinite(high - low), "it needs a finite range to be given")
@@ -28,7 +29,7 @@ def histc(builder: Builder, x: Tensor, bins: int, low: float, high: float) -> Te
     return builder.compute(counts.select(1, 0), x.dtype)
 
 
-@operator("_grouped_mm")
+@operator("_grouped_mm", traits=Trait.LAYER | Trait.TAKES_INDICES)
 def grouped_mm(
     builder: Builder,
     x: Tensor,

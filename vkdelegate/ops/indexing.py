@@ -14,6 +14,7 @@ from vkdelegate.ops.arguments import require
 from vkdelegate.ops.layouts import at_least_vector, compute_like
 from vkdelegate.ops.projections import dequantized, dequantized_rows
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 class Index(NamedTuple):
@@ -83,13 +84,13 @@ def _select(
     return builder.compute(value, x.dtype, selection.shape)
 
 
-@operator("index.Tensor", "_unsafe_index.Tensor")
+@operator("index.Tensor", "_unsafe_index.Tensor", traits=Trait.MOVES | Trait.TAKES_INDICES)
 def index(builder: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     require(not any(map(is_mask, indices)), "the shape that a mask selects depends on its data")
     return _select(builder, x, indices, from_end=True)
 
 
-@operator("embedding")
+@operator("embedding", traits=Trait.MOVES | Trait.TAKES_INDICES | Trait.TAKES_SIZES)
 def embedding(builder: Builder, table: Tensor, indices: Tensor, *for_training: object) -> Tensor:
     require(table.rank == 2, "the table must be a matrix")
     if quantized := dequantized(builder, table):
@@ -98,7 +99,7 @@ def embedding(builder: Builder, table: Tensor, indices: Tensor, *for_training: o
     return _select(builder, table, [indices], from_end=False)
 
 
-@operator("index_select")
+@operator("index_select", traits=Trait.MOVES | Trait.TAKES_INDICES)
 def index_select(builder: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     require(index.rank <= 1, "the index must be a vector")
     indices = [*[None] * wrap_dim(dim, x.rank), at_least_vector(index)]
@@ -106,12 +107,12 @@ def index_select(builder: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor
     return result if x.rank else builder.reshape(result, ())
 
 
-@operator("take", whole=True)
+@operator("take", whole=True, traits=Trait.MOVES | Trait.TAKES_INDICES)
 def take(builder: Builder, x: Tensor, index: Tensor) -> Tensor:
     return _select(builder, builder.reshape(x, [x.numel]), [index], from_end=True)
 
 
-@operator("gather")
+@operator("gather", traits=Trait.MOVES | Trait.TAKES_INDICES)
 def gather(builder: Builder, x: Tensor, dim: int, index: Tensor, sparse_grad: bool) -> Tensor:
     if not index.numel:
         return builder.empty(index.shape, x.dtype)

@@ -12,6 +12,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.promotion import Scalar, result_type
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _Lowering = Callable[[Builder, Scalar, Scalar], Tensor]
 
@@ -76,17 +77,17 @@ def bitwise_not(builder: Builder, x: Tensor) -> Tensor:
     return builder.compute(call("xor", x, 1 if x.dtype is DType.BOOL else -1), x.dtype)
 
 
-@operator("where.self")
+@operator("where.self", traits=Trait.MOVES)
 def choose(builder: Builder, condition: Tensor, a: Scalar, b: Scalar) -> Tensor:
     return builder.compute(where(cast(condition, DType.BOOL), a, b), result_type(a, b))
 
 
-@operator("masked_fill.Scalar", "masked_fill.Tensor")
+@operator("masked_fill.Scalar", "masked_fill.Tensor", traits=Trait.MOVES)
 def masked_fill(builder: Builder, x: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     return builder.compute(where(cast(mask, DType.BOOL), cast(value, x.dtype), x), x.dtype)
 
 
-@operator("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor")
+@operator("clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor", traits=Trait.CLAMPS)
 def clamp(builder: Builder, x: Tensor, low: Scalar | None, high: Scalar | None = None) -> Tensor:
     bounds = {name: at for name, at in (("maximum", low), ("minimum", high)) if at is not None}
     require(bounds, "it needs at least one bound")

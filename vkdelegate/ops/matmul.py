@@ -16,18 +16,19 @@ from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.projections import note_stack, product_from_origins
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.views import split_with_sizes
 
 _UINT8_MIDDLE = 128
 
 
-@operator("mm", "bmm", "mv", "dot")
-@operator("matmul", whole=True)
+@operator("mm", "bmm", "mv", "dot", traits=Trait.PRODUCT)
+@operator("matmul", whole=True, traits=Trait.PRODUCT)
 def matmul(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
     return as_tensor(builder, product(builder, a, b), a.dtype)
 
 
-@operator("linear", whole=True)
+@operator("linear", whole=True, traits=Trait.PRODUCT | Trait.BIAS_THIRD)
 def linear(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     result = product(builder, x, weight.transpose(0, -1))
     return as_tensor(builder, result if bias is None else result + bias, x.dtype)
@@ -65,7 +66,7 @@ def _column_sums(builder: Builder, matrix: Tensor) -> Tensor:
     return reduce(builder, matrix, [0], Reduction.SUM)
 
 
-@operator("addmm", "baddbmm", "addmv")
+@operator("addmm", "baddbmm", "addmv", traits=Trait.PRODUCT | Trait.BIAS_FIRST)
 def addmm(
     builder: Builder, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
 ) -> Tensor:

@@ -13,11 +13,12 @@ from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.projections import Dequantized, mxfp4_matrix, note
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _TOP_EXPONENT = 2  # of E2M1, whose largest value is 1.5 * 2**2
 
 
-@operator("vkdelegate::quantize_mxfp4")
+@operator("vkdelegate::quantize_mxfp4", traits=Trait.TAKES_CODES)
 def quantize_mxfp4(builder: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
     require(
         x.is_float and x.rank and x.numel and x.shape[-1] % BLOCK == 0,
@@ -42,7 +43,7 @@ def quantize_mxfp4(builder: Builder, x: Tensor) -> tuple[Tensor, Tensor]:
     return builder.reshape(codes, (*x.shape[:-1], x.shape[-1] // 2)), scales.select(-1, 0)
 
 
-@operator("vkdelegate::dequantize_mxfp4")
+@operator("vkdelegate::dequantize_mxfp4", traits=Trait.TAKES_CODES)
 def dequantize_mxfp4(builder: Builder, codes: Tensor, scales: Tensor, dtype: DType) -> Tensor:
     _require_mxfp4(codes, scales)
     values = mxfp4.unit_values(codes.unflatten(-1, (scales.shape[-1], BLOCK // 2)))
@@ -54,7 +55,7 @@ def dequantize_mxfp4(builder: Builder, codes: Tensor, scales: Tensor, dtype: DTy
     return result
 
 
-@operator("vkdelegate::mxfp4_matmul")
+@operator("vkdelegate::mxfp4_matmul", traits=Trait.TAKES_CODES)
 def mxfp4_matmul(
     builder: Builder, x: Tensor, x_scales: Tensor | None, codes: Tensor, scales: Tensor
 ) -> Tensor:

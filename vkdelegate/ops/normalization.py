@@ -13,6 +13,7 @@ from vkdelegate.kernels.moments import group_moments
 from vkdelegate.kernels.rows import Normalization, Reduction, normalize, reduce
 from vkdelegate.ops.arguments import along, as_tensor, require
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _Statistics = tuple[Tensor, Tensor, Tensor]  # the result, the means, and the inverse deviations
 _LONGEST_ROW = 1 << 13  # beyond this, a row's work is better spread over many workgroups
@@ -27,7 +28,7 @@ def _softmax(
     return as_tensor(builder, normalize(builder, cast(x, dtype), dims, kind), dtype)
 
 
-@operator("_softmax")
+@operator("_softmax", traits=Trait.BOUNDED)
 def softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return _softmax(
         builder, x, dim, Normalization.SOFTMAX, DType.FLOAT32 if half_to_float else None
@@ -41,7 +42,7 @@ def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> T
     )
 
 
-@operator("_safe_softmax", whole=True)
+@operator("_safe_softmax", whole=True, traits=Trait.BOUNDED)
 def safe_softmax(builder: Builder, x: Tensor, dim: int, dtype: DType | None) -> Tensor:
     return _softmax(builder, x, dim, Normalization.SAFE_SOFTMAX, dtype)
 
@@ -91,7 +92,7 @@ def _standardize(
     return result, mean, scale
 
 
-@operator("native_layer_norm")
+@operator("native_layer_norm", traits=Trait.BOUNDED)
 def layer_norm(
     builder: Builder,
     x: Tensor,
@@ -103,7 +104,7 @@ def layer_norm(
     return _standardize(builder, x, _trailing(x, shape), weight, bias, epsilon)
 
 
-@operator("rms_norm", whole=True)
+@operator("rms_norm", whole=True, traits=Trait.BOUNDED)
 def rms_norm(
     builder: Builder, x: Tensor, shape: Sequence[int], weight: Tensor | None, epsilon: float | None
 ) -> Tensor:
@@ -118,7 +119,7 @@ def rms_norm(
     return as_tensor(builder, _affine(unit, weight, None), x.dtype)
 
 
-@operator("native_group_norm")
+@operator("native_group_norm", traits=Trait.BOUNDED)
 def group_norm(
     builder: Builder,
     x: Tensor,
@@ -170,7 +171,7 @@ def _channels_last_group_norm(
     return builder.compute(x * per_channel.select(1, 0) + per_channel.select(1, 1), x.dtype)
 
 
-@operator("_native_batch_norm_legit.no_stats")
+@operator("_native_batch_norm_legit.no_stats", traits=Trait.BOUNDED)
 def batch_norm_from_batch(
     builder: Builder,
     x: Tensor,
@@ -189,7 +190,7 @@ def batch_norm_from_batch(
     return result, builder.reshape(mean, x.shape[1:2]), builder.reshape(scale, x.shape[1:2])
 
 
-@operator("_native_batch_norm_legit_no_training")
+@operator("_native_batch_norm_legit_no_training", traits=Trait.BOUNDED)
 def batch_norm(
     builder: Builder,
     x: Tensor,

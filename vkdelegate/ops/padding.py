@@ -10,6 +10,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.layouts import compute_like
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 def _padded(x: Tensor, amounts: Sequence[int]) -> tuple[list[int], dict[int, int]]:
@@ -25,7 +26,7 @@ def _padded(x: Tensor, amounts: Sequence[int]) -> tuple[list[int], dict[int, int
     return shape, leading
 
 
-@operator("constant_pad_nd")
+@operator("constant_pad_nd", traits=Trait.MOVES)
 def constant_pad(builder: Builder, x: Tensor, amounts: Sequence[int], fill: float) -> Tensor:
     shape, leading = _padded(x, amounts)
     if max(amounts, default=0) <= 0:
@@ -62,7 +63,9 @@ def _widest(x: Tensor, amounts: Sequence[int]) -> int:
     return max((amount - size for amount, size in zip(amounts, sizes, strict=False)), default=-1)
 
 
-@operator("reflection_pad1d", "reflection_pad2d", "reflection_pad3d", whole=True)
+@operator(
+    "reflection_pad1d", "reflection_pad2d", "reflection_pad3d", whole=True, traits=Trait.MOVES
+)
 def reflection_pad(builder: Builder, x: Tensor, amounts: Sequence[int]) -> Tensor:
     require(_widest(x, amounts) < 0, "the padding must be smaller than its dimension")
     return _pad_from_inside(
@@ -70,12 +73,14 @@ def reflection_pad(builder: Builder, x: Tensor, amounts: Sequence[int]) -> Tenso
     )
 
 
-@operator("replication_pad1d", "replication_pad2d", "replication_pad3d", whole=True)
+@operator(
+    "replication_pad1d", "replication_pad2d", "replication_pad3d", whole=True, traits=Trait.MOVES
+)
 def replication_pad(builder: Builder, x: Tensor, amounts: Sequence[int]) -> Tensor:
     return _pad_from_inside(builder, x, amounts, lambda at, size: clamp(at, 0, size - 1))
 
 
-@operator("_pad_circular")
+@operator("_pad_circular", traits=Trait.MOVES)
 def circular_pad(builder: Builder, x: Tensor, amounts: Sequence[int]) -> Tensor:
     require(_widest(x, amounts) <= 0, "the padding must not wrap around more than once")
     x = constant_pad(builder, x, [min(amount, 0) for amount in amounts], 0)
@@ -83,7 +88,7 @@ def circular_pad(builder: Builder, x: Tensor, amounts: Sequence[int]) -> Tensor:
     return _pad_from_inside(builder, x, grown, lambda at, size: at % size)
 
 
-@operator("pad", whole=True)
+@operator("pad", whole=True, traits=Trait.MOVES)
 def pad(
     builder: Builder, x: Tensor, amounts: Sequence[int], mode: str, fill: float | None
 ) -> Tensor:

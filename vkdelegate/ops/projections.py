@@ -20,6 +20,7 @@ from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length,
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT4)
 
@@ -79,7 +80,7 @@ def note_stack(builder: Builder, parts: Sequence[Tensor], result: Tensor) -> Non
     note(builder, Dequantized(result, codes, scales, zeros, sources[0].is_mxfp4))
 
 
-@operator("fused::rms_norm")
+@operator("fused::rms_norm", traits=Trait.BOUNDED)
 def rms_norm(builder: Builder, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
     require(x.is_float, "it normalizes floats")
     unit = normalize(builder, x, range(x.rank)[-1:], Normalization.RMS_NORM, epsilon)

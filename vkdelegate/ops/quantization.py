@@ -14,6 +14,7 @@ from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.projections import Dequantized, note
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT16, DType.INT32)
 
@@ -56,7 +57,7 @@ class _Blocks:
         return self._builder.reshape(self._builder.compute(value, dtype), self._shape)
 
 
-@operator("torchao::quantize_affine")
+@operator("torchao::quantize_affine", traits=Trait.TAKES_CODES)
 def quantize_affine(
     builder: Builder,
     x: Tensor,
@@ -81,7 +82,7 @@ def quantize_affine(
     return blocks.join(clamp(steps, *_limits(dtype, lowest, highest)), dtype)
 
 
-@operator("torchao::dequantize_affine")
+@operator("torchao::dequantize_affine", traits=Trait.TAKES_CODES)
 def dequantize_affine(
     builder: Builder,
     codes: Tensor,
@@ -114,7 +115,7 @@ def dequantize_affine(
     return result
 
 
-@operator("torchao::choose_qparams_affine")
+@operator("torchao::choose_qparams_affine", traits=Trait.TAKES_CODES | Trait.SCALES)
 def choose_qparams_affine(
     builder: Builder,
     x: Tensor,
@@ -159,7 +160,9 @@ def choose_qparams_affine(
 
 
 @operator(
-    "quantized_decomposed::quantize_per_tensor", "quantized_decomposed::quantize_per_tensor.tensor"
+    "quantized_decomposed::quantize_per_tensor",
+    "quantized_decomposed::quantize_per_tensor.tensor",
+    traits=Trait.TAKES_CODES,
 )
 def quantize_per_tensor(
     builder: Builder,
@@ -176,6 +179,7 @@ def quantize_per_tensor(
 @operator(
     "quantized_decomposed::dequantize_per_tensor",
     "quantized_decomposed::dequantize_per_tensor.tensor",
+    traits=Trait.TAKES_CODES,
 )
 def dequantize_per_tensor(
     builder: Builder,
@@ -191,7 +195,7 @@ def dequantize_per_tensor(
     return dequantize_affine(builder, codes, block, scale, zero, code_type, lowest, highest, dtype)
 
 
-@operator("quantized_decomposed::quantize_per_channel")
+@operator("quantized_decomposed::quantize_per_channel", traits=Trait.TAKES_CODES)
 def quantize_per_channel(
     builder: Builder,
     x: Tensor,
@@ -205,7 +209,7 @@ def quantize_per_channel(
     return quantize_affine(builder, x, _channel(x, axis), scales, zeros, dtype, lowest, highest)
 
 
-@operator("quantized_decomposed::dequantize_per_channel")
+@operator("quantized_decomposed::dequantize_per_channel", traits=Trait.TAKES_CODES)
 def dequantize_per_channel(
     builder: Builder,
     codes: Tensor,
@@ -223,7 +227,7 @@ def dequantize_per_channel(
     )
 
 
-@operator("quantized_decomposed::choose_qparams.tensor")
+@operator("quantized_decomposed::choose_qparams.tensor", traits=Trait.TAKES_CODES | Trait.SCALES)
 def choose_qparams(
     builder: Builder, x: Tensor, lowest: int, highest: int, epsilon: float, dtype: DType
 ) -> tuple[Tensor, Tensor]:

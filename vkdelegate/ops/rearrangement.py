@@ -14,13 +14,14 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.layouts import compute_like, order_like, regrouped
 from vkdelegate.ops.promotion import result_type
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 # Within these, reading every part for each element costs less than a dispatch for each part.
 _MOST_SELECTED_PARTS = 3
 _MOST_SELECTED_ELEMENTS = 1 << 20
 
 
-@operator("cat")
+@operator("cat", traits=Trait.MOVES)
 def cat(builder: Builder, tensors: Sequence[Tensor], dim: int) -> Tensor:
     require(tensors and all(each.rank for each in tensors), "it joins tensors of rank 1 or more")
     dtype = result_type(*tensors)
@@ -59,14 +60,14 @@ def _stacked(parts: Sequence[Tensor], dim: int, dtype: DType) -> Expr:
     return value
 
 
-@operator("copy")
+@operator("copy", traits=Trait.MOVES)
 def copy(builder: Builder, x: Tensor, source: Tensor, non_blocking: bool) -> Tensor:
     while source.rank > x.rank and source.shape[0] == 1:
         source = source.select(0, 0)
     return as_tensor(builder, source.expand(x.shape), x.dtype)
 
 
-@operator("repeat")
+@operator("repeat", traits=Trait.MOVES)
 def repeat(builder: Builder, x: Tensor, counts: Sequence[int]) -> Tensor:
     require(len(counts) >= x.rank, "it needs a count for each dimension")
     x = x.expand((1,) * (len(counts) - x.rank) + x.shape)
@@ -78,7 +79,7 @@ def repeat(builder: Builder, x: Tensor, counts: Sequence[int]) -> Tensor:
     return regrouped(builder, tiled.expand(pairs), shape, order_like(x))
 
 
-@operator("flip")
+@operator("flip", traits=Trait.MOVES)
 def flip(builder: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
     if x.numel <= 1:
         return x
@@ -88,7 +89,7 @@ def flip(builder: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
     return compute_like(builder, builder.take(x, where_from), x)
 
 
-@operator("roll", whole=True)
+@operator("roll", whole=True, traits=Trait.MOVES)
 def roll(builder: Builder, x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
     require(len(shifts) == (len(dims) or 1), "it needs one shift for each dimension")
     if x.numel <= 1:
@@ -109,17 +110,17 @@ def _diagonal_numbers(x: Tensor) -> Expr:
     return column - row
 
 
-@operator("tril", whole=True)
+@operator("tril", whole=True, traits=Trait.MOVES | Trait.TAKES_SIZES)
 def tril(builder: Builder, x: Tensor, diagonal: int) -> Tensor:
     return builder.compute(where(_diagonal_numbers(x) <= diagonal, x, 0), x.dtype)
 
 
-@operator("triu", whole=True)
+@operator("triu", whole=True, traits=Trait.MOVES | Trait.TAKES_SIZES)
 def triu(builder: Builder, x: Tensor, diagonal: int) -> Tensor:
     return builder.compute(where(_diagonal_numbers(x) >= diagonal, x, 0), x.dtype)
 
 
-@operator("pixel_shuffle", whole=True)
+@operator("pixel_shuffle", whole=True, traits=Trait.MOVES)
 def pixel_shuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     require(x.rank >= 3 and factor > 0, "it takes images and a positive factor")
     *batch, depth, height, width = x.shape
@@ -130,7 +131,7 @@ def pixel_shuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     )
 
 
-@operator("pixel_unshuffle", whole=True)
+@operator("pixel_unshuffle", whole=True, traits=Trait.MOVES)
 def pixel_unshuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     require(x.rank >= 3 and factor > 0, "it takes images and a positive factor")
     *batch, channels, height, width = x.shape
@@ -140,14 +141,14 @@ def pixel_unshuffle(builder: Builder, x: Tensor, factor: int) -> Tensor:
     return regrouped(builder, cells, (*batch, channels * factor**2, height, width), order_like(x))
 
 
-@operator("channel_shuffle", whole=True)
+@operator("channel_shuffle", whole=True, traits=Trait.MOVES)
 def channel_shuffle(builder: Builder, x: Tensor, groups: int) -> Tensor:
     require(x.rank >= 2 and groups > 0, "it takes channels in at least one group")
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     return regrouped(builder, grouped.transpose(1, 2), x.shape, order_like(x))
 
 
-@operator("as_strided", "as_strided_copy")
+@operator("as_strided", "as_strided_copy", traits=Trait.VIEW)
 def as_strided(
     builder: Builder, x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int | None
 ) -> Tensor:
@@ -167,7 +168,7 @@ def _overwrite(builder: Builder, part: Tensor, source: Tensor) -> None:
     builder.write(part, source)
 
 
-@operator("slice_scatter")
+@operator("slice_scatter", traits=Trait.MOVES | Trait.TAKES_SIZES)
 def slice_scatter(
     builder: Builder,
     x: Tensor,
@@ -184,14 +185,14 @@ def slice_scatter(
     return result
 
 
-@operator("select_scatter", whole=True)
+@operator("select_scatter", whole=True, traits=Trait.MOVES | Trait.TAKES_SIZES)
 def select_scatter(builder: Builder, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     result = builder.overwritable(x)
     _overwrite(builder, result.select(dim, index), source)
     return result
 
 
-@operator("diagonal_scatter", whole=True)
+@operator("diagonal_scatter", whole=True, traits=Trait.MOVES | Trait.TAKES_SIZES)
 def diagonal_scatter(
     builder: Builder, x: Tensor, source: Tensor, offset: int, first: int, second: int
 ) -> Tensor:

@@ -13,6 +13,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 class _Weights(NamedTuple):
@@ -142,23 +143,23 @@ def _recur(
     return [sequence if batch_first else sequence.transpose(0, 1), *finals]
 
 
-@operator("lstm.input", whole=True)
+@operator("lstm.input", whole=True, traits=Trait.LAYER)
 def lstm(builder: Builder, x: Tensor, state: Sequence[Tensor], *options: Any) -> list[Tensor]:
     require(len(state) == 2, "it needs a hidden state and a cell state")
     return _recur(builder, _lstm_cell, x, state, *options)
 
 
-@operator("gru.input", whole=True)
+@operator("gru.input", whole=True, traits=Trait.LAYER)
 def gru(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
     return _recur(builder, _gru_cell, x, [hidden], *options)
 
 
-@operator("rnn_tanh.input", whole=True)
+@operator("rnn_tanh.input", whole=True, traits=Trait.LAYER)
 def rnn_tanh(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
     return _recur(builder, partial(_plain_cell, partial(call, "tanh")), x, [hidden], *options)
 
 
-@operator("rnn_relu.input", whole=True)
+@operator("rnn_relu.input", whole=True, traits=Trait.LAYER)
 def rnn_relu(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
     return _recur(
         builder, partial(_plain_cell, partial(call, "maximum", 0.0)), x, [hidden], *options

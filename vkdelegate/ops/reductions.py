@@ -15,8 +15,11 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.arithmetic import power, quotient
 from vkdelegate.ops.promotion import accumulating, floating
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 Dims: TypeAlias = "int | Sequence[int] | None"
+
+_TOTAL = Trait.REDUCES | Trait.GROWS
 
 
 class _Over:
@@ -57,12 +60,12 @@ class _Over:
 
 
 def _register_accumulation(reduction: Reduction, name: str, overload: str) -> None:
-    @operator(f"{name}.{overload}")
+    @operator(f"{name}.{overload}", traits=_TOTAL)
     def along(builder: Builder, x: Tensor, dims: Dims, keep: bool, dtype: DType | None) -> Tensor:
         over, dtype = _Over(builder, x, dims, keep), accumulating(x.dtype, dtype)
         return over.result(over.reduce(cast(x, dtype), reduction), dtype)
 
-    @operator(name)
+    @operator(name, traits=_TOTAL)
     def of_all(builder: Builder, x: Tensor, dtype: DType | None) -> Tensor:
         return along(builder, x, None, False, dtype)
 
@@ -71,14 +74,14 @@ _register_accumulation(Reduction.SUM, "sum", "dim_IntList")
 _register_accumulation(Reduction.PRODUCT, "prod", "dim_int")
 
 
-@operator("mean.dim")
+@operator("mean.dim", traits=Trait.REDUCES)
 def mean(builder: Builder, x: Tensor, dims: Dims, keep: bool, dtype: DType | None) -> Tensor:
     over, dtype = _Over(builder, x, dims, keep), x.dtype if dtype is None else dtype
     require(dtype.is_float, "a mean is a float")
     return over.result(over.mean(x), dtype)
 
 
-@operator("mean")
+@operator("mean", traits=Trait.REDUCES)
 def mean_of_all(builder: Builder, x: Tensor, dtype: DType | None) -> Tensor:
     return mean(builder, x, None, False, dtype)
 
@@ -121,7 +124,7 @@ _register_quantifier("all", "equal", "equal")
 
 
 def _register_spread(name: str, is_root: bool) -> None:
-    @operator(f"{name}_mean.correction")
+    @operator(f"{name}_mean.correction", traits=_TOTAL)
     def with_mean(
         builder: Builder, x: Tensor, dims: Dims, correction: float | None, keep: bool
     ) -> tuple[Tensor, Tensor]:
@@ -133,13 +136,13 @@ def _register_spread(name: str, is_root: bool) -> None:
         spread = call("sqrt", variance) if is_root else variance
         return over.result(spread, x.dtype), over.result(centre, x.dtype)
 
-    @operator(f"{name}.correction")
+    @operator(f"{name}.correction", traits=_TOTAL)
     def alone(
         builder: Builder, x: Tensor, dims: Dims, correction: float | None, keep: bool
     ) -> Tensor:
         return with_mean(builder, x, dims, correction, keep)[0]
 
-    @operator(f"{name}.dim")
+    @operator(f"{name}.dim", traits=_TOTAL)
     def by_bias(builder: Builder, x: Tensor, dims: Dims, unbiased: bool, keep: bool) -> Tensor:
         return alone(builder, x, dims, int(unbiased), keep)
 
@@ -168,7 +171,7 @@ def vector_norm(builder: Builder, value: Expr, dims: Sequence[int], order: float
     return power(reduce(builder, power(size, order), dims, Reduction.SUM), 1 / order)
 
 
-@operator("linalg_vector_norm", whole=True)
+@operator("linalg_vector_norm", whole=True, traits=_TOTAL)
 def norm(
     builder: Builder, x: Tensor, order: float, dims: Dims, keep: bool, dtype: DType | None
 ) -> Tensor:

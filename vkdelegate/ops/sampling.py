@@ -14,6 +14,7 @@ from vkdelegate.ops.indexing import placed
 from vkdelegate.ops.layouts import compute_like
 from vkdelegate.ops.resizing import cubic_weight, interpolate
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 class _Mode(IntEnum):
@@ -28,7 +29,7 @@ class _Padding(IntEnum):
     REFLECTION = 2
 
 
-@operator("grid_sampler_2d", "grid_sampler_3d", whole=True)
+@operator("grid_sampler_2d", "grid_sampler_3d", whole=True, traits=Trait.SAMPLES)
 def grid_sampler(
     builder: Builder, x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool
 ) -> Tensor:

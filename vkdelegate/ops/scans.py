@@ -12,6 +12,7 @@ from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.arithmetic import logaddexp
 from vkdelegate.ops.promotion import accumulating
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 
 def _running(builder: Builder, x: Tensor, dim: int, reduction: Reduction) -> Tensor:
@@ -20,7 +21,7 @@ def _running(builder: Builder, x: Tensor, dim: int, reduction: Reduction) -> Ten
 
 
 def _register_total(name: str, reduction: Reduction) -> None:
-    @operator(name)
+    @operator(name, traits=Trait.GROWS)
     def lower(builder: Builder, x: Tensor, dim: int, dtype: DType | None) -> Tensor:
         terms = as_tensor(builder, x, accumulating(x.dtype, dtype))
         return _running(builder, terms, dim, reduction)

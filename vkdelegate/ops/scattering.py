@@ -23,6 +23,7 @@ from vkdelegate.ops.indexing import (
 )
 from vkdelegate.ops.layouts import at_least_vector
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.updates import Updates, assign, fold
 
 _FOLDS = {
@@ -123,12 +124,18 @@ def _assign(builder: Builder, x: Tensor, updates: Updates) -> Tensor:
     return _in_shape(builder, assign(builder, at_least_vector(x), updates), x)
 
 
-@operator("scatter.src", "scatter.value")
+@operator("scatter.src", "scatter.value", traits=Trait.MOVES | Trait.TAKES_INDICES)
 def scatter(builder: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor | float) -> Tensor:
     return _assign(builder, x, _at_elements(builder, x, dim, index, source))
 
 
-@operator("scatter_add", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+@operator(
+    "scatter_add",
+    "scatter.reduce",
+    "scatter.value_reduce",
+    "scatter_reduce.two",
+    traits=Trait.GROWS | Trait.TAKES_INDICES,
+)
 def scatter_reduce(
     builder: Builder,
     x: Tensor,
@@ -143,12 +150,17 @@ def scatter_reduce(
     )
 
 
-@operator("index_copy", whole=True)
+@operator("index_copy", whole=True, traits=Trait.MOVES | Trait.TAKES_INDICES)
 def index_copy(builder: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _assign(builder, x, _at_slices(builder, x, dim, index, source))
 
 
-@operator("index_fill.int_Scalar", "index_fill.int_Tensor", whole=True)
+@operator(
+    "index_fill.int_Scalar",
+    "index_fill.int_Tensor",
+    whole=True,
+    traits=Trait.MOVES | Trait.TAKES_INDICES,
+)
 def index_fill(
     builder: Builder, x: Tensor, dim: int, index: Tensor, value: Tensor | float
 ) -> Tensor:
@@ -156,7 +168,7 @@ def index_fill(
     return _assign(builder, x, _at_slices(builder, x, dim, index, values, from_end=True))
 
 
-@operator("index_add", whole=True)
+@operator("index_add", whole=True, traits=Trait.GROWS | Trait.TAKES_INDICES)
 def index_add(
     builder: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float
 ) -> Tensor:
@@ -165,14 +177,14 @@ def index_add(
     return _reduce_into(builder, x, _at_slices(builder, x, dim, index, source), "sum")
 
 
-@operator("index_reduce", whole=True)
+@operator("index_reduce", whole=True, traits=Trait.GROWS | Trait.TAKES_INDICES)
 def index_reduce(
     builder: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, name: str, keep: bool
 ) -> Tensor:
     return _reduce_into(builder, x, _at_slices(builder, x, dim, index, source), name, keep)
 
 
-@operator("index_put", "_unsafe_index_put")
+@operator("index_put", "_unsafe_index_put", traits=Trait.ACCUMULATES | Trait.TAKES_INDICES)
 def index_put(
     builder: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
@@ -184,7 +196,7 @@ def index_put(
     return fold(builder, x, updates, Fold.SUM) if accumulate else assign(builder, x, updates)
 
 
-@operator("put", whole=True)
+@operator("put", whole=True, traits=Trait.ACCUMULATES | Trait.TAKES_INDICES)
 def put(builder: Builder, x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     flat, values = builder.reshape(x, [x.numel]), builder.reshape(source, index.shape)
     return builder.reshape(index_put(builder, flat, [index], values, accumulate), x.shape)
@@ -217,7 +229,7 @@ def _put_under_mask(
     return builder.compute(where(is_set, x + value if accumulate else value, x), x.dtype)
 
 
-@operator("masked_scatter", whole=True)
+@operator("masked_scatter", whole=True, traits=Trait.MOVES)
 def masked_scatter(builder: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     shape = broadcast_shapes([x.shape, mask.shape])
     numbers = _numbers_under(builder, mask.expand(shape))

@@ -11,6 +11,7 @@ from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.sort import argsort, pick
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _Picked = tuple[Tensor, Tensor]  # values and their indices
 
@@ -27,7 +28,7 @@ def _picked(builder: Builder, x: Tensor, dim: int, columns: Tensor, keep: bool =
     return values, indices
 
 
-@operator("topk")
+@operator("topk", traits=Trait.TAKES_SIZES)
 def topk(
     builder: Builder, x: Tensor, k: int, dim: int, largest: bool, in_order: bool = True
 ) -> _Picked:
@@ -46,7 +47,7 @@ def stable_sort(builder: Builder, x: Tensor, stable: object, dim: int, descendin
     return sort(builder, x, dim, descending)
 
 
-@operator("kthvalue")
+@operator("kthvalue", traits=Trait.TAKES_SIZES)
 def kth_value(builder: Builder, x: Tensor, k: int, dim: int, keep: bool) -> _Picked:
     rows = _as_rows(x, dim)
     require(1 <= k <= rows.shape[-1], f"there is no element {k} among {rows.shape[-1]}")

@@ -10,6 +10,7 @@ from vkdelegate.ir.expr import Expr, as_expr, as_float, call, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.promotion import floating
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 _WINITZKI = 0.147
 _STIRLING_FROM = 4  # smaller arguments are first raised by this much
@@ -71,7 +72,7 @@ def _digamma(x: Expr) -> Expr:
 
 
 def _register(name: str, formula: Callable[[Expr], Expr]) -> None:
-    @operator(name)
+    @operator(name, traits=Trait.POLE)
     def lower(builder: Builder, x: Tensor) -> Tensor:
         return builder.compute(formula(as_float(x)), floating(x.dtype))
 

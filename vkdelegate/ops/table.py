@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ir.builder import Builder
+from vkdelegate.ops.traits import Trait
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
@@ -23,6 +24,7 @@ class Operator:
     name: str
     lower: Callable[..., Any]
     whole: bool  # ExecuTorch is asked not to decompose it
+    traits: Trait
 
     @property
     def family(self) -> str:
@@ -32,7 +34,9 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, whole: bool = False) -> Callable[[Lowering], Lowering]:
+def operator(
+    *names: str, whole: bool = False, traits: Trait = Trait.NONE
+) -> Callable[[Lowering], Lowering]:
     """Registers a lowering. A name without a namespace is an ATen operator's."""
 
     def register(lower: Lowering) -> Lowering:
@@ -40,10 +44,15 @@ def operator(*names: str, whole: bool = False) -> Callable[[Lowering], Lowering]
             qualified = name.replace("::", ".") if "::" in name else f"aten.{name}"
             if qualified in OPERATORS:
                 raise ValueError(f"{qualified} is registered twice")
-            OPERATORS[qualified] = Operator(qualified, lower, whole)
+            OPERATORS[qualified] = Operator(qualified, lower, whole, traits)
         return lower
 
     return register
+
+
+def traits_of(name: str) -> Trait:
+    """An operator that is not in the table has none."""
+    return OPERATORS[name].traits if name in OPERATORS else Trait.NONE
 
 
 def apply(builder: Builder, name: str, arguments: Sequence[Any]) -> list[Any]:

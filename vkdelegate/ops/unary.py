@@ -12,14 +12,20 @@ from vkdelegate.ops.arguments import require
 from vkdelegate.ops.arithmetic import quotient
 from vkdelegate.ops.promotion import floating
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 # Each is the GLSL function of the same name.
-_MAKE_FLOATS = (
-    *("sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"),
-    *("sin", "cos", "tan", "asin", "acos", "atan"),
-    *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "sigmoid"),
-)
-_KEEP_THE_TYPE = ("abs", "sign")
+_MAKE_FLOATS = {
+    "sqrt log log2 log10 log1p asin acos acosh atanh": Trait.POLE,
+    "rsqrt": Trait.POLE | Trait.GROWS,
+    "exp exp2 cosh": Trait.GROWS | Trait.NEVER_NEGATIVE,
+    "expm1 sinh": Trait.GROWS,
+    "sin cos": Trait.MAGNIFIES | Trait.BOUNDED,
+    "tan": Trait.MAGNIFIES | Trait.GROWS,
+    "erf erfc atan tanh sigmoid": Trait.BOUNDED,
+    "asinh": Trait.NONE,
+}
+_KEEP_THE_TYPE = {"abs": Trait.NEVER_NEGATIVE, "sign": Trait.BOUNDED}
 _ROUND = ("floor", "ceil", "trunc", "round")
 _CLASSIFY = ("isnan", "isinf", "signbit")
 
@@ -33,10 +39,11 @@ def _unary(function: str, typed: Callable[[DType], DType]) -> Callable[[Builder,
     return lower
 
 
-for _name in _MAKE_FLOATS:
-    operator(_name)(_unary(_name, floating))
-for _name in (*_KEEP_THE_TYPE, *_ROUND):
-    operator(_name)(_unary(_name, lambda dtype: dtype))
+for _names, _traits in _MAKE_FLOATS.items():
+    for _name in _names.split():
+        operator(_name, traits=_traits)(_unary(_name, floating))
+for _name, _traits in (_KEEP_THE_TYPE | dict.fromkeys(_ROUND, Trait.MAGNIFIES)).items():
+    operator(_name, traits=_traits)(_unary(_name, lambda dtype: dtype))
 for _name in _CLASSIFY:
     operator(_name)(_unary(_name, lambda dtype: DType.BOOL))
 
@@ -46,12 +53,12 @@ def negate(builder: Builder, x: Tensor) -> Tensor:
     return builder.compute(-x, x.dtype)
 
 
-@operator("reciprocal")
+@operator("reciprocal", traits=Trait.POLE | Trait.GROWS)
 def reciprocal(builder: Builder, x: Tensor) -> Tensor:
     return builder.compute(quotient(1, x), floating(x.dtype))
 
 
-@operator("round.decimals")
+@operator("round.decimals", traits=Trait.MAGNIFIES)
 def round_to_decimals(builder: Builder, x: Tensor, decimals: int) -> Tensor:
     require(x.is_float and abs(decimals) < 39, "it rounds floats, to a power of ten that they hold")
     scale = 10.0 ** abs(decimals)
