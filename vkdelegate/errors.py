@@ -1,5 +1,8 @@
 """The errors that vkdelegate raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that vkdelegate raises."""
@@ -46,6 +49,20 @@ def internal_error(cause: BaseException, doing: str) -> InternalError:
         f"vkdelegate failed while {doing} ({type(cause).__name__}: {cause}). This is a bug: "
         "please report it, with this message, the output of `vkdelegate --version` and the model."
     )
+
+
+@contextmanager
+def only_our_errors(doing: str) -> Iterator[None]:
+    """Surrounds, or decorates, what a user calls, so that each failure is an `Error`."""
+    try:
+        yield
+    except (Error, Warning):  # a warning is raised only where the user asked for that
+        raise
+    except MemoryError as error:
+        detail = f": {error}" if str(error) else "."
+        raise OutOfMemoryError(f"The host ran out of memory while {doing}{detail}") from None
+    except Exception as error:
+        raise internal_error(error, doing) from error
 
 
 def closed_error() -> Error:

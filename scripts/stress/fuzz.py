@@ -57,7 +57,7 @@ def attempt(file: stored.Stored) -> str:
             for call in file.calls:
                 call.run(model)
         outcome = "ran"
-    except vkdelegate.DeviceLostError:
+    except (vkdelegate.DeviceLostError, vkdelegate.InternalError):
         return f"{_FAILED}: {traceback.format_exc()}"
     except vkdelegate.Error as error:
         is_plain = str(error).replace("\n", "").isprintable()

@@ -73,7 +73,7 @@ def test_an_error_at_each_call_in_turn(driver, no_cache, monkeypatch, pytestconf
         if name in CAN_LOSE_THE_DEVICE:
             failures[vk.VK_ERROR_DEVICE_LOST] = vkdelegate.DeviceLostError
         if name == "vkMapMemory":
-            failures[vk.VK_ERROR_MEMORY_MAP_FAILED] = vkdelegate.DeviceError
+            failures[vk.VK_ERROR_MEMORY_MAP_FAILED] = vkdelegate.OutOfMemoryError
         for code, expected in failures.items():
             driver.calls, driver.failure = [], (position, code)
             try:

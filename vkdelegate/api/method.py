@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from vkdelegate.api import in_place
 from vkdelegate.api.interpreter import Interpreter
 from vkdelegate.api.signature import Signature, TensorInput
-from vkdelegate.errors import InputError, OutOfMemoryError, closed_error
+from vkdelegate.errors import InputError, closed_error, only_our_errors
 from vkdelegate.format import pte
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.tree import Kind
@@ -63,9 +64,9 @@ class LoadedMethod:
         self._runner = self._shortcut = None
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = self.signature.bind(args, kwargs)
         shortcut = self._shortcut
         try:
+            given = self.signature.bind(args, kwargs)
             if shortcut is not None and not self._context.troubled:
                 on_device = False
                 for value, (host_type, device_type) in zip(given, shortcut.dtypes):
@@ -80,22 +81,24 @@ class LoadedMethod:
                         results = shortcut.delegate.run(shortcut.arguments(given), on_device)
                     return shortcut.output(results)
             return self.signature.output_tree.build(iter(self.run(given)))
-        except MemoryError as error:
-            raise OutOfMemoryError(f"The host ran out of memory during the call: {error}") from None
+        except Exception:
+            with only_our_errors("running the model"):  # entered late, since that takes time
+                raise
 
     def run(self, given: Sequence[Any]) -> list[Any]:
         """One result for each of the signature's outputs, from one value for each input."""
         self._device.check()  # before the lock, which a forked child may find held for good
         signature = self.signature
         inputs = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
+        if signature.mutated:
+            in_place.check_separate(signature, given)
         on_device = DeviceTensor in map(type, inputs)
         as_torch = any(map(conversion.is_torch, given))
         with self._lock:
             if self._runner is None:
                 raise closed_error()
             results = self._runner.run(inputs, on_device)
-        for (position, dtype), result in zip(signature.mutated, results):
-            conversion.write_back(given[position], conversion.on_host(result), dtype)
+        in_place.write_back(signature, given, results)
         return [
             self._deliver(result, output.dtype, on_device, as_torch)
             for output, result in zip(signature.outputs, results[len(signature.mutated) :])
@@ -137,7 +140,11 @@ def _find_shortcut(plan: pte.Method, signature: Signature, runner: Runner) -> _S
         return None
     argument_order = [plan.inputs.index(index) for index in action.inputs]
     result_order = [action.outputs.index(index) for index in plan.outputs]
+    reordered: Any = itemgetter(*argument_order) if len(argument_order) > 1 else tuple
     tree = signature.output_tree
+
+    def with_bools(given: Sequence[Any]) -> list[Any]:
+        return [conversion.with_plain_bools(given[at]) for at in argument_order]
 
     def output(results: list[Any]) -> Any:
         return tree.build(map(results.__getitem__, result_order))
@@ -145,6 +152,6 @@ def _find_shortcut(plan: pte.Method, signature: Signature, runner: Runner) -> _S
     return _Shortcut(
         action.delegate,
         [(pte.storage_type(dtype), _DEVICE_TYPES.get(dtype)) for dtype in dtypes],
-        itemgetter(*argument_order) if len(argument_order) > 1 else tuple,
+        with_bools if "bool" in dtypes else reordered,
         itemgetter(0) if tree.kind is Kind.LEAF else output,
     )

@@ -9,11 +9,12 @@ from typing import Any
 from vkdelegate.api.loaded_file import LoadedFile
 from vkdelegate.api.method import LoadedMethod, to_device
 from vkdelegate.api.model_file import ModelFile
-from vkdelegate.errors import plain
+from vkdelegate.errors import only_our_errors, plain
 from vkdelegate.format.source import PathOrBytes
 from vkdelegate.runtime.device_tensor import DeviceTensor
 
 
+@only_our_errors("loading the model")
 def load(
     source: PathOrBytes,
     *,
@@ -35,6 +36,9 @@ def load(
     """
     several: Any = data if isinstance(data, (list, tuple)) else [] if data is None else [data]
     return open_model(ModelFile(source, several, verify_weights), device, method)
+
+
+load.__module__ = "vkdelegate"  # pickles name it, and only the public name is sure to stay
 
 
 def open_model(file: ModelFile, device: int | str | None, method: str | None) -> Model:
@@ -71,18 +75,22 @@ class Model:
         """The names of all the program's methods."""
         return tuple(self._loaded.file.methods)
 
+    @only_our_errors("loading a method")
     def method(self, name: str) -> Model:
         """Another method of the same program. It shares this one's weights, state and lifetime."""
         return Model(self._loaded, self._loaded.method(name))
 
+    @only_our_errors("resetting the state")
     def reset_state(self) -> None:
         """Gives every mutable buffer of the program the contents that it had at export."""
         self._loaded.reset_state()
 
+    @only_our_errors("copying a tensor to the device")
     def to_device(self, value: Any) -> DeviceTensor:
         """Copies an array or a torch tensor to the model's device. float64 becomes float32."""
         return to_device(self._loaded.device, value)
 
+    @only_our_errors("closing the model")
     def close(self) -> None:
         """Frees the program's memory now, for all of its methods. Results stay valid."""
         self._loaded.close()
@@ -93,6 +101,7 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @only_our_errors("pickling the model")
     def __reduce__(self) -> tuple[Callable[..., Model], tuple[str | bytes]]:
         """A copy loads the same files again, and starts from the state that they hold."""
         file = self._loaded.file

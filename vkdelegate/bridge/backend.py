@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vkdelegate.bridge import build, native
-from vkdelegate.errors import FormatError, UnsupportedError
+from vkdelegate.errors import FormatError, UnsupportedError, only_our_errors
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Graph
 from vkdelegate.importer import wire
@@ -172,7 +172,8 @@ def _guarded(callback: Callable[..., int | None]) -> Callable[..., int | None]:
 
     def call(*arguments: Any) -> int | None:
         try:
-            return callback(*arguments)
+            with only_our_errors("running a delegate for ExecuTorch"):
+                return callback(*arguments)
         except BaseException as error:
             if _caller.weights is not None:
                 _caller.failure = error

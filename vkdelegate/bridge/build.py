@@ -42,7 +42,7 @@ def bridge_library() -> Path:
     identity = f"{runtime} {status.st_size} {status.st_mtime_ns}".encode() + _SOURCE.read_bytes()
     name = f"bridge-{hashlib.sha256(identity).hexdigest()[:16]}.so"
     library = disk_cache.folder().absolute() / name
-    if not library.exists():
+    if not os.path.exists(library):
         library = _writable(library.parent) / name
         # Built under another name, so that a second process never loads half a library.
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -63,7 +63,10 @@ def _writable(directory: Path) -> Path:
 
 
 def _compiler() -> list[str]:
-    named = shlex.split(os.environ.get("CXX", ""))
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise UnsupportedError(f"CXX is not a command: {error}. Name a compiler in it.") from None
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
@@ -81,7 +84,12 @@ def _compile(include: Path, runtime: Path, output: Path) -> None:
         f"-I{include / 'executorch/runtime/core/portable_type/c10'}",
         *(str(_SOURCE), str(runtime), f"-Wl,-rpath,{runtime.parent}", "-o", str(output)),
     ]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise UnsupportedError(
+            f"Cannot start {command[0]}: {error.strerror}. Name a C++17 compiler in CXX."
+        ) from None
     if result.returncode != 0:
         raise UnsupportedError(
             "The bridge to ExecuTorch's runtime did not compile. Install a C++17 compiler and "

@@ -15,7 +15,7 @@ from vkdelegate.errors import FormatError, InputError, UnsupportedError
 from vkdelegate.format import pte
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role, Value
-from vkdelegate.runtime.conversion import Array
+from vkdelegate.runtime.conversion import Array, with_plain_bools
 
 Init = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_void_p, c_void_p, c_size_t, c_void_p)
 Execute = ctypes.CFUNCTYPE(c_bool, c_void_p, POINTER(c_void_p), c_size_t)
@@ -78,10 +78,10 @@ class Library:
         return memoryview(found[0])
 
     def load(self, evalue: int, declared: Value) -> Any:
-        """A scalar, or a view of a tensor's memory."""
+        """A scalar, or a tensor's elements, which last until the call ends."""
         argument = self._describe(evalue, declared)
         if argument.kind == _Kind.TENSOR:
-            return _view(argument, declared)
+            return with_plain_bools(_view(argument, declared))
         if argument.kind == _Kind.DOUBLE:
             return argument.real
         return bool(argument.integer) if argument.kind == _Kind.BOOL else argument.integer

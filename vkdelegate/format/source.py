@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import stat
 from typing import TypeAlias
 
-from vkdelegate.errors import FormatError
+from vkdelegate.errors import FormatError, OutOfMemoryError
 
 PathOrBytes: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
 
@@ -19,7 +20,10 @@ class Source:
         self.path: str | None = None
         if isinstance(given, (bytes, bytearray, memoryview)):
             self.name = "<bytes>"
-            self.data = memoryview(bytes(given))  # a copy only of what the caller could change
+            try:
+                self.data = memoryview(bytes(given))  # a copy only of what the caller could change
+            except ValueError:
+                raise FormatError("The memoryview was released. Pass one that is not.") from None
         elif isinstance(given, (str, os.PathLike)):
             self.name = os.fsdecode(given)
             self.data, self._status = _map(self.name)
@@ -68,5 +72,7 @@ def _map(path: str) -> tuple[memoryview, os.stat_result]:
                 raise FormatError(f"{path} is empty. Copy or export it again.")
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), status
     except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ENOMEM:
+            raise OutOfMemoryError(f"The process has no address space left for {path}.") from None
         cause = getattr(error, "strerror", None) or error
         raise FormatError(f"Cannot read {path}: {cause}. Check the path.") from None

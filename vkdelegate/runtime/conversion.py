@@ -7,15 +7,16 @@ never imported: whoever passes a torch tensor has imported it already.
 from __future__ import annotations
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from vkdelegate.errors import InputError
+from vkdelegate.errors import Error, InputError
 from vkdelegate.format.pte import storage_type
 from vkdelegate.runtime.device_tensor import DeviceTensor
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
+_Value = TypeVar("_Value")
 
 
 def is_torch(value: object) -> bool:
@@ -30,32 +31,45 @@ def to_array(value: Any, dtype: str, what: str) -> Array:
     Between floats and integers nothing converts: that is nearly always a mixed-up argument.
     """
     array, found = unwrap(value, what)
+    array = with_plain_bools(array)
     if found == dtype and array.dtype.isnative:
         return array
     if found == "bfloat16":
         array = widen_bfloat16(array)
-    wants_float = "float" in dtype
     is_literal = isinstance(value, (int, float, list, tuple))  # these have no type of their own
     if array.dtype.kind not in "biuf":
         raise InputError(f"{what} must be {dtype}, but got {found}.")
-    if (array.dtype.kind == "f") != wants_float and not is_literal:
+    if (array.dtype.kind == "f") != ("float" in dtype) and not is_literal:
         raise InputError(f"{what} must be {dtype}, but got {found}. Convert it if that is meant.")
+    converted, lost = cast(array, dtype)
+    if lost.size:
+        raise InputError(
+            f"{what} must be {dtype}, but got {found} with the value {lost[0]}, "
+            f"which {dtype} cannot hold."
+        )
+    return converted
+
+
+def cast(array: Array, dtype: str) -> tuple[Array, Array]:
+    """`array` as `dtype`, and those of its elements that changed by more than rounding."""
     with np.errstate(all="ignore"):
         if dtype == "bfloat16":
             converted = _narrow_to_bfloat16(array)
             values = widen_bfloat16(converted)
         else:
             converted = values = array.astype(dtype)
-        if wants_float:
+        if "float" in dtype:
             changed = np.isinf(values) & ~np.isinf(array)
         else:
             changed = (values.astype(array.dtype) != array) | ((values < 0) != (array < 0))
-    if changed.any():
-        raise InputError(
-            f"{what} must be {dtype}, but got {found} with the value {array[changed].flat[0]}, "
-            f"which {dtype} cannot hold."
-        )
-    return converted
+    return converted, array[changed]
+
+
+def with_plain_bools(value: _Value) -> _Value:
+    """Any byte but 0 is true, and Pillow's masks hold 255. Shaders count on 0 and 1."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "b":
+        return value.view(np.uint8).astype(bool)  # type: ignore[return-value]
+    return value
 
 
 def unwrap(value: Any, what: str) -> tuple[Array, str]:
@@ -75,8 +89,10 @@ def unwrap(value: Any, what: str) -> tuple[Array, str]:
                 f"{what} must be a NumPy array, a torch tensor or a DeviceTensor, "
                 f"but got {type(value).__name__}."
             )
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{what} cannot be read as an array: {error}") from None
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # the value's own code runs here
+        raise InputError(f"{what} cannot be read as an array: {error}") from error
     name = _NAMES.get(array.dtype) or array.dtype.name
     return (array.view("uint16") if name == "bfloat16" else array), name  # as ml_dtypes has it
 
@@ -99,14 +115,6 @@ def on_host(value: Any) -> Any:
         return value
     dtype, array = str(value._dtype), value.numpy()
     return array if array.dtype == storage_type(dtype) else to_array(array, dtype, "A tensor")
-
-
-def write_back(target: Any, array: Array, dtype: str) -> None:
-    """Stores the new contents of an input that the model changes in place."""
-    if is_torch(target):
-        target.detach().copy_(to_torch(array, dtype))
-    else:
-        np.copyto(target, to_numpy(array, dtype), casting="unsafe")
 
 
 def widen_bfloat16(bits: Array) -> Array:

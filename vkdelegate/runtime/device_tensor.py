@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.errors import InputError, only_our_errors
 from vkdelegate.format.dtypes import DType
 
 if TYPE_CHECKING:
@@ -33,11 +34,21 @@ class DeviceTensor:
             f"DeviceTensor(shape={self.shape}, dtype={self._dtype}, device={self._device.name!r})"
         )
 
+    def __copy__(self) -> DeviceTensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> DeviceTensor:
+        return self
+
+    def __getstate__(self) -> NoReturn:
+        raise InputError("A DeviceTensor cannot leave its process. Pickle its numpy() instead.")
+
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of what `numpy` returns. NumPy has no bfloat16, so that becomes float32."""
         return np.dtype(np.float32) if self._dtype is DType.BFLOAT16 else self._dtype.numpy
 
+    @only_our_errors("copying a tensor to the host")
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
         from vkdelegate.vk import staging  # needs a Vulkan loader

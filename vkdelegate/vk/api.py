@@ -30,6 +30,7 @@ NULL: Handle = ffi.NULL
 _ERRORS: dict[int, type[DeviceError]] = {
     vk.VK_ERROR_OUT_OF_HOST_MEMORY: OutOfMemoryError,
     vk.VK_ERROR_OUT_OF_DEVICE_MEMORY: OutOfMemoryError,
+    vk.VK_ERROR_MEMORY_MAP_FAILED: OutOfMemoryError,
     vk.VK_ERROR_DEVICE_LOST: DeviceLostError,
 }
 

@@ -69,9 +69,11 @@ def _digest(path: Path, data: bytes) -> bytes:
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("VKDELEGATE_CACHE"):
-        return Path(chosen)
-    if base := os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"):
-        return Path(base, "vkdelegate")
-    caches = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.path.expanduser(caches), "vkdelegate")
+    """For a user without a home, a place where nothing can be read or written."""
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    caches = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    chosen = os.environ.get("VKDELEGATE_CACHE") or Path(caches or usual, "vkdelegate")
+    try:
+        return Path(chosen).expanduser()
+    except RuntimeError:
+        return Path(os.devnull)

@@ -60,10 +60,9 @@ class Block:
             )
             self._allocate(context.physical)
             call("vkBindBufferMemory", self.device, self.buffer, self.memory, 0)
-            if host:
-                pointer = ffi.new("void**")
-                call("vkMapMemory", self.device, self.memory, 0, size, 0, pointer)
-                self.bytes = np.frombuffer(ffi.buffer(pointer[0], size), np.uint8)
+            # A software device uses its own memory through that address too, so it is checked.
+            if host or (context.physical.kind == "software" and self._flags & _VISIBLE):
+                self.bytes = self._map()
         except BaseException:
             self.owned.close()
             raise
@@ -75,9 +74,17 @@ class Block:
             info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=index)
             with suppress(OutOfMemoryError):
                 self.memory = self.owned.create("DeviceMemory", info, function="vkAllocateMemory")
-                self.coherent = bool(physical.memory_types[index].flags & _COHERENT)
+                self._flags = physical.memory_types[index].flags
+                self.coherent = bool(self._flags & _COHERENT)
                 return
         raise OutOfMemoryError(f"No heap of {physical.name} has room.")
+
+    def _map(self) -> NDArray[np.uint8]:
+        pointer = ffi.new("void**")
+        call("vkMapMemory", self.device, self.memory, 0, self.size, 0, pointer)
+        if int(ffi.cast("intptr_t", pointer[0])) in (0, -1):  # lavapipe calls a failed mmap success
+            raise OutOfMemoryError("The process has no address space left.")
+        return np.frombuffer(ffi.buffer(pointer[0], self.size), np.uint8)
 
     @property
     def empty(self) -> bool:
