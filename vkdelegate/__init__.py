@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from vkdelegate.pytorch.verify import verify
     from vkdelegate.runtime.device_tensor import DeviceTensor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DeviceError",
     "DeviceLostError",

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
-from vkdelegate.cli import bench, devices, inspect, profile, run, verify
-from vkdelegate.cli.terminal import styled
-from vkdelegate.errors import Error
+from vkdelegate import __version__
+from vkdelegate.cli import bench, devices, inspect, profile, run, terminal, verify
+from vkdelegate.errors import Error, only_our_errors
 
 _COMMANDS = {
     "run": run,
@@ -24,10 +23,24 @@ if getattr(sys, "frozen", False):  # the runner binary holds no torch
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        with terminal.collected_output(), only_our_errors("running the command"):
+            _execute(list(sys.argv[1:] if argv is None else argv))
+    except Error as error:
+        terminal.print_error(error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        return 141
+    return 0
+
+
+def _execute(words: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="vkdelegate", description="Run PyTorch models on any Vulkan GPU."
     )
+    parser.add_argument("--version", action="version", version=f"vkdelegate {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary, _, examples = (module.__doc__ or "").partition("\n\n")
@@ -40,19 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.configure(subparser)
     if not words or words[0] not in _COMMANDS:
-        parser.parse_args(words)  # prints the help or the mistake, and exits
+        parser.parse_args(words)  # prints the help, the version or the mistake, and exits
+        parser.error("the command must come first")
     # Only a parser without subcommands lets options stand between positional arguments.
     options = subparsers.choices[words[0]].parse_intermixed_args(words[1:])
-    try:
-        _COMMANDS[words[0]].execute(options)
-        sys.stdout.flush()
-    except (Error, MemoryError) as error:
-        cause = str(error) or "The host is out of memory."
-        print(f"{styled('error:', '1;31', sys.stderr)} {cause}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
-        return 141
-    return 0
+    _COMMANDS[words[0]].execute(options)

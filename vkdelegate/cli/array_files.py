@@ -6,11 +6,12 @@ import json
 import math
 import os
 import secrets
+import stat
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -83,8 +84,8 @@ def check_output_path(path: Path, count: int) -> None:
         raise Error(f"Cannot write {path}: give an output path that ends in .npz or .npy.")
     if path.suffix.lower() == ".npy" and count != 1:
         raise Error(f"A .npy file holds one array, but the model returns {count}. Use .npz.")
-    if not path.parent.is_dir():
-        raise Error(f"Cannot write {path}: the directory {path.parent} does not exist.")
+    with _writing(path):
+        _destination(path)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -105,9 +106,9 @@ def _save_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
 
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """The file appears complete or not at all, and a failure leaves an older one as it was."""
-    target = path.resolve()
-    partial = target.with_name(f".vkdelegate-{secrets.token_hex(4)}.partial")
-    try:
+    with _writing(path):
+        target = _destination(path)
+        partial = target.with_name(f".vkdelegate-{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
                 write(file)
@@ -116,6 +117,23 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
             os.replace(partial, target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _destination(path: Path) -> Path:
+    """Where its links lead. Renaming a file onto a pipe or a device would destroy that."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise Error(f"Cannot write {path}: it is not a regular file.")
+    target = path.resolve()
+    if not target.parent.is_dir():
+        raise Error(f"Cannot write {path}: the directory {target.parent} does not exist.")
+    return target
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise Error(f"Cannot write {path}: {error.strerror or error}.") from None
 
@@ -140,7 +158,8 @@ def _parse_safetensors(data: bytes) -> dict[str, Array]:
     index.pop("__metadata__", None)
     arrays = {}
     for name, entry in index.items():
-        dtype = _SAFETENSORS_TYPES[entry["dtype"]]
+        if (dtype := _SAFETENSORS_TYPES.get(entry["dtype"])) is None:
+            raise InputError(f"The array {name!r} is {entry['dtype']}, which no input can be.")
         begin, end = entry["data_offsets"]
         stored = storage_type(dtype)
         elements = np.frombuffer(memoryview(data)[start:][begin:end], stored.newbyteorder("<"))

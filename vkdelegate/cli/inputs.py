@@ -109,7 +109,7 @@ def _entries(word: str, signature: Signature) -> list[tuple[str | None, Any]]:
     if not os.path.exists(word):
         try:
             return [(name, json.loads({"None": "null"}.get(word, word.lower())))]
-        except ValueError:
+        except (ValueError, RecursionError):
             pass  # reading it as a file says what is wrong
     path = Path(word)
     if path.suffix.lower() in (".bin", ".raw"):

@@ -1,13 +1,59 @@
-"""Text for people: tables, and colour where a terminal shows it."""
+"""Text for people: tables, colour where a terminal shows it, and streams that may fail."""
 
 from __future__ import annotations
 
+import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
-from vkdelegate.errors import plain
+from vkdelegate.errors import Error, plain
+
+
+class _Collected(io.StringIO):
+    def __init__(self, destination: TextIO | None) -> None:
+        super().__init__()
+        self._is_terminal = destination is not None and destination.isatty()
+
+    def isatty(self) -> bool:
+        return self._is_terminal
+
+
+@contextmanager
+def collected_output() -> Iterator[None]:
+    """Writes at the end what is printed inside, so that a failure to write is known as such."""
+    collected = _Collected(sys.stdout)
+    try:
+        with redirect_stdout(collected):
+            yield
+    finally:
+        try:
+            _write(collected.getvalue(), sys.stdout)
+        except BrokenPipeError:  # the reader has seen enough
+            raise
+        except OSError as error:
+            raise Error(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def print_error(error: Error) -> None:
+    if sys.stderr is not None:
+        with suppress(OSError):
+            _write(f"{styled('error:', '1;31', sys.stderr)} {error}\n", sys.stderr)
+
+
+def _write(text: str, stream: TextIO | None) -> None:
+    """A stream is None if the process started with it closed."""
+    if stream is None or not text:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # Python flushes it at exit
+        raise
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:
