@@ -90,6 +90,7 @@ class LoadedMethod:
         self._device.check()  # before the lock, which a forked child may find held for good
         signature = self.signature
         inputs = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
+        signature.check_sizes(inputs)
         if signature.mutated:
             in_place.check_separate(signature, given)
         on_device = DeviceTensor in map(type, inputs)

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from vkdelegate.api.signature import CheckedMethod
 from vkdelegate.errors import Error, FormatError, InputError
-from vkdelegate.format import blob, bundle, pte
+from vkdelegate.format import blob, bundle, pte, size_checks
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.source import PathOrBytes, Source
 from vkdelegate.importer import wire
@@ -54,6 +55,8 @@ class ModelFile:
         self.test_cases = bundle.unpack(self.source)
         program = pte.read_program(self.source)
         self.methods = program.methods
+        for name, checks in size_checks.read(program).items():
+            self.methods[name] = CheckedMethod(**vars(self.methods[name]), size_checks=checks)
         self.named_data = NamedData()
         self.named_data.add(self.source, program.named_data)
         self.data_sources: list[Source] = []

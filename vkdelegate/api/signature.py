@@ -8,14 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.compiler.bounds import check_inputs
 from vkdelegate.errors import FormatError, InputError
 from vkdelegate.format import pte, tree
-from vkdelegate.format.graph import Extent, Graph
+from vkdelegate.format.graph import Extent, Graph, Role
 from vkdelegate.format.tree import Kind, Tree
 from vkdelegate.runtime import conversion
 from vkdelegate.runtime.device_tensor import DeviceTensor
 
 _UNBOUNDED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class CheckedMethod(pte.Method):
+    """A method with graphs that check the sizes of all its inputs, before anything runs."""
+
+    size_checks: Sequence[Graph] = ()
 
 
 @dataclass(frozen=True)
@@ -136,7 +144,9 @@ class Signature:
             Output(_path_name(path, "output"), _dtype(method.values[index]))
             for path, index in zip(output_paths, method.outputs[mutation_count:])
         ]
-        self.inputs = _inputs(method, graphs, paths, set(mutated))
+        self._size_checks = method.size_checks if isinstance(method, CheckedMethod) else ()
+        self._checked: Hashable = None  # the sizes of the last call that passed them
+        self.inputs = _inputs(method, graphs, self._size_checks, paths, set(mutated))
 
         self._parameters: list[_Parameter] = []
         start = 0
@@ -180,6 +190,16 @@ class Signature:
             raise self._bad_call(f"got the unknown or repeated {sorted(set(kwargs) - expected)}")
         return leaves
 
+    def check_sizes(self, inputs: Sequence[Any]) -> None:
+        """Of converted inputs. A lone delegate needs none of this: it checks its own."""
+        if not self._size_checks:
+            return
+        sizes = tuple([getattr(each, "shape", each) for each in inputs])
+        if sizes != self._checked:
+            for graph in self._size_checks:
+                check_inputs(graph, inputs)
+            self._checked = sizes
+
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The reverse of `bind`."""
         rest = iter(leaves)
@@ -203,6 +223,7 @@ def _argument_trees(method: pte.Method) -> tuple[Tree, Tree]:
 def _inputs(
     method: pte.Method,
     graphs: Mapping[int, Graph],
+    size_checks: Sequence[Graph],
     paths: list[tuple[Hashable, ...]],
     mutated: set[int],
 ) -> list[TensorInput | ScalarInput]:
@@ -212,6 +233,10 @@ def _inputs(
         for position, graph in reversed(list(graphs.items()))
         for index, value in zip(method.instructions[position].args, graph.inputs)
     }
+    for checks in size_checks:
+        for index, place in zip(method.inputs, checks.inputs):
+            if checks.values[place].role is Role.TENSOR:
+                declared[index] = checks, checks.values[place]
     used = {index for call in method.instructions for index in call.args} | set(method.outputs)
     used.update(*(value.indices for value in method.values if isinstance(value, pte.References)))
     inputs: list[TensorInput | ScalarInput] = []

@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import chain
 
 import torch
+from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
@@ -65,6 +66,8 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
             method: [GraphBuilder(each, halves, names[method]) for each in partitions]
             for method, partitions in methods.items()
         }
+        for method, partitions in methods.items():
+            _keep_input_sizes(method, partitions, builders[method][0].store)
         results = {method: list(map(_serialize, each)) for method, each in builders.items()}
         if any(each.options.quantize for each in chain(*methods.values())) and not any(
             each.has_quantized for each in chain(*builders.values())
@@ -86,6 +89,20 @@ def _serialize(builder: GraphBuilder) -> PreprocessResult:
         processed_bytes=write_graph(graph),
         data_store_output=builder.store.get_named_data_store_output(),
     )
+
+
+def _keep_input_sizes(method: str, partitions: list[Partition], store: NamedDataStore) -> None:
+    """A delegate checks the inputs that it takes itself. Only a lone one may take them all."""
+    facts = partitions[0].facts
+    taken = {facts.name_in_method(node) for node in partitions[0].inputs}
+    if method:
+        if facts.uses_cpu or not facts.sizes.varying <= taken:
+            facts.sizes.store(method, store)
+    elif any(not each.inputs <= taken for each in facts.sizes.conditions):
+        raise ExportError(
+            "The conditions that the trace puts on the inputs' sizes need the method's name, which "
+            "this form of to_backend does not give. Use to_edge(program).to_backend(partitioner)."
+        )
 
 
 def _check_kept_modules(methods: Methods) -> None:

@@ -13,10 +13,9 @@ from torch import fx
 
 from vkdelegate.backend import calls, quantization
 from vkdelegate.backend.calls import Call
+from vkdelegate.backend.conditions import add_checks
 from vkdelegate.backend.partition import Partition
-from vkdelegate.backend.placement import SIZE_ASSERTION
 from vkdelegate.backend.symbols import example
-from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
 
@@ -46,6 +45,9 @@ class GraphBuilder:
         partition, graph = self._partition, self._graph
         for node in partition.inputs:
             self._add_input(node)
+        inputs = {graph.values[index].name: index for index in graph.inputs}
+        conditions = partition.facts.sizes.conditions
+        add_checks(graph, inputs, [each for each in conditions if each.inputs <= inputs.keys()])
         for node, tensor in partition.tensors.items():
             self._add_tensor(node, tensor)
         for node, call in partition.calls.items():
@@ -61,17 +63,6 @@ class GraphBuilder:
         index = self._indices[node] = self._graph.add_value(_value(name, node.meta["val"]))
         self._graph.inputs.append(index)
         self._declare_shape(index, node)
-        bounds = self._partition.symbols.bounds_of(node.meta["val"])
-        # Like torch, take lower bounds of up to 2 for a by-product of tracing.
-        if bounds is not None and bounds.lower > 2:
-            self._require("ge", index, bounds.lower, f"{name} >= {bounds.lower}")
-        if bounds is not None and bounds.upper < MAX_SIZE:
-            self._require("le", index, bounds.upper, f"{name} <= {bounds.upper}")
-
-    def _require(self, comparison: str, index: int, limit: int, message: str) -> None:
-        holds = self._graph.add_value(Value(message, DType.BOOL, role=Role.SCALAR))
-        self._graph.nodes.append(Node(f"sym.{comparison}", (Ref(index), limit), (holds,)))
-        self._graph.nodes.append(Node(SIZE_ASSERTION, (Ref(holds), message), ()))
 
     def _add_tensor(self, node: fx.Node, tensor: torch.Tensor) -> None:
         partition = self._partition

@@ -12,8 +12,8 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from vkdelegate.backend import calls
+from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.quantization import SCHEMES
-from vkdelegate.backend.symbols import Bounds, read_bounds
 from vkdelegate.errors import ExportError
 
 _META_KEY = "vkdelegate"
@@ -71,8 +71,9 @@ def module_names(node: Node) -> set[str]:
 class MethodFacts:
     """Facts about a whole method that no single partition shows. They travel on its nodes."""
 
-    bounds: Bounds
+    sizes: InputSizes
     modules: set[str]
+    uses_cpu: bool = False
     wide: set[str] = field(default_factory=set)  # the nodes whose results half cannot hold
     exact: set[str] = field(default_factory=set)  # and those whose results it must not round
     cpu_buffers: set[str] = field(default_factory=set)  # the buffers that ExecuTorch holds
@@ -97,9 +98,9 @@ class MethodFacts:
             if node.op == "call_function" and _META_KEY in node.meta:
                 facts: MethodFacts = node.meta[_META_KEY][0]
                 return facts
-        return cls.describe(program)  # lowered whole, without a partitioner
+        return cls.describe(program, InputSizes.of(program))  # lowered whole, without a partitioner
 
     @classmethod
-    def describe(cls, program: ExportedProgram) -> MethodFacts:
+    def describe(cls, program: ExportedProgram, sizes: InputSizes) -> MethodFacts:
         modules = {name for node in program.graph.nodes for name in module_names(node)}
-        return cls(read_bounds(program, as_exported=False), modules)
+        return cls(sizes, modules)

@@ -15,7 +15,7 @@ from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import check, stands_for_scalar
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.options import MethodFacts, Options
-from vkdelegate.backend.placement import SIZE_ASSERTION, place_calls
+from vkdelegate.backend.placement import place_calls
 from vkdelegate.backend.precision import Precision, is_float32, peak, recurrent_state
 from vkdelegate.backend.quantization import DEQUANTIZERS
 from vkdelegate.backend.symbols import SymbolTable
@@ -31,7 +31,7 @@ class Partition:
         self.program = program
         self.options = options
         self.facts = MethodFacts.of(program)
-        self.symbols = SymbolTable(self.facts.bounds)
+        self.symbols = SymbolTable(self.facts.sizes.bounds)
         self.held = constants.held_tensors(program)
         self.state = {
             node: str(spec.target)
@@ -92,7 +92,7 @@ class Partition:
         needed = {*self.outputs, *self.updates.values()}
         live, stored = {}, []
         for node in reversed(self.program.graph.nodes):
-            if node not in needed and not self._must_be_checked(node):
+            if node not in needed:
                 continue
             if node in self.placement.run:
                 live[node] = self._simplified(node, self.placement.run[node])
@@ -102,13 +102,6 @@ class Partition:
             elif node in self.placement.origins:
                 stored.append(node)
         return dict(reversed(live.items())), stored
-
-    def _must_be_checked(self, node: Node) -> bool:
-        if node not in self.placement.run or self.placement.run[node].op != SIZE_ASSERTION:
-            return False
-        condition: Any = node.args[0]
-        value = condition.meta["val"] if isinstance(condition, Node) else condition
-        return not self.symbols.always_holds(value)
 
     def _simplified(self, node: Node, call: Call) -> Call:
         """Undoes what ExecuTorch has added.

@@ -11,11 +11,10 @@ from torch.fx import Graph, Node
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept, fits_gpu, stands_for_scalar
 from vkdelegate.backend.calls import Call
+from vkdelegate.backend.conditions import SIZE_ASSERTION
 from vkdelegate.backend.constants import Origin, trace_origins, worth_storing
-from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.errors import UnsupportedError
 
-SIZE_ASSERTION = "aten._assert_scalar"
 _ASSERTIONS = (
     SIZE_ASSERTION,
     "aten._assert_async",
@@ -30,7 +29,7 @@ class Placement:
     """A call that is not run, folded, refused or unchecked only feeds folded calls."""
 
     origins: dict[Node, Origin]  # of the values that are the same in all calls
-    unchecked: set[Node]  # assertions on data, and what only they use. ExecuTorch drops them too.
+    unchecked: set[Node]  # assertions, and what only they use. Those on sizes become conditions.
     items: set[Node]  # calls of .item() whose results stay on the GPU
     run: dict[Node, Call] = field(default_factory=dict)
     folded: set[Node] = field(default_factory=set)
@@ -79,11 +78,8 @@ def is_assertion(node: Node) -> bool:
 def _only_asserted(nodes: list[Node]) -> set[Node]:
     found = set()
     for node in reversed(nodes):
-        if is_assertion(node):
-            on_data = any(depends_on_data(each.meta["val"]) for each in node.all_input_nodes)
-            if on_data or calls.name_of(node) != SIZE_ASSERTION:
-                found.add(node)
-        elif node.users and all(user in found for user in calls.consumers(node)):
+        is_only_asserted = node.users and all(user in found for user in calls.consumers(node))
+        if is_assertion(node) or is_only_asserted:
             found.add(node)
     return found
 

@@ -79,14 +79,9 @@ class SymbolTable:
     def shape(self, tensor: torch.Tensor) -> tuple[int | Extent, ...]:
         return tuple(self._size(size) for size in tensor.shape)
 
-    def bounds_of(self, number: Any) -> Symbol | None:
-        return self._bounds.get(number.node.expr) if isinstance(number, SYMBOLIC) else None
-
     def always_holds(self, condition: Any) -> bool:
-        if not isinstance(condition, SYMBOLIC):
-            return bool(condition)
-        # `expr` would not do: it is simplified by assuming the very condition in question.
-        return bool(self._range(condition.node._expr).lower is sympy.true)
+        """Whether the bounds settle this SymPy condition."""
+        return bool(self._range(condition).lower is sympy.true)
 
     def _size(self, size: Any) -> int | Extent:
         expression = size.node.expr if isinstance(size, SYMBOLIC) else sympy.Integer(size)
@@ -113,7 +108,7 @@ class SymbolTable:
     def _range(self, expression: Any) -> Any:
         try:
             return bound_sympy(expression, self._ranges)
-        except (ArithmeticError, AssertionError, KeyError, RuntimeError):
+        except (ArithmeticError, AssertionError, KeyError, RuntimeError, TypeError):
             return ValueRanges.unknown_int()  # such as a division by a size that may be 0
 
 

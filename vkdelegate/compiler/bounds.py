@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from vkdelegate.errors import FormatError, InputError
-from vkdelegate.format.graph import Extent, Graph, Value
+from vkdelegate.format.graph import Extent, Graph, Ref, Role, Value
+from vkdelegate.ops import OPERATORS
 
 Sizes = dict[int, int]  # the number that each symbol stands for in one call
 
@@ -41,20 +43,48 @@ def check_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> Sizes:
     return {symbol: number for symbol, (number, _) in seen.items()}
 
 
+def check_inputs(graph: Graph, inputs: Sequence[Any]) -> None:
+    """Runs a graph that only checks sizes, on a method's inputs."""
+    values = dict(zip(graph.inputs, inputs, strict=True))
+    is_scalar = {index: graph.values[index].role is Role.SCALAR for index in values}
+    check_shapes(graph, [() if is_scalar[i] else tuple(each.shape) for i, each in values.items()])
+    for node in graph.nodes:
+        if node.op not in OPERATORS or OPERATORS[node.op].family != "sizes":
+            raise FormatError(f"This release cannot check sizes with {node.op}. Upgrade it.")
+        arguments = [values[each.index] if isinstance(each, Ref) else each for each in node.args]
+        values.update(zip(node.outputs, [OPERATORS[node.op].lower(None, *arguments)]))
+
+
 def check_result(graph: Graph, value: Value, shape: tuple[int, ...], sizes: Sizes) -> None:
+    wanted = [_size_in_call(size, sizes) for size in value.shape]
+    if _fits(shape, wanted):
+        return
+    squeezes = (node for node in graph.nodes if node.op.startswith("aten.squeeze"))
+    if value.role is Role.TENSOR and any(squeezes) and _fits(shape, wanted, squeezed=True):
+        return
+    problem = (
+        f"The model computes {value.name!r} with shape {shape}, but declares "
+        f"{describe_shape(graph, value)}."
+    )
+    if sizes:
+        raise InputError(f"{problem} Its export does not hold for these sizes. Export it for them.")
+    raise FormatError(f"{problem} The file is damaged. Export it again.")
+
+
+def _size_in_call(size: int | Extent, sizes: Sizes) -> int | None:
     """A size that is no simple function of the inputs' has a symbol of its own, and is free."""
-    fits = len(shape) == len(value.shape)
-    for size, declared in zip(shape, value.shape):
-        if not isinstance(declared, Extent):
-            fits &= size == declared
-        elif declared.symbol in sizes:
-            fits &= size == sizes[declared.symbol] * declared.scale + declared.offset
-    if not fits:
-        raise FormatError(
-            f"The model computes {value.name!r} with shape {shape}, but declares "
-            f"{describe_shape(graph, value)}. Either the file is damaged, or its export does not "
-            "hold for these input sizes. Export it again."
-        )
+    if not isinstance(size, Extent):
+        return size
+    return sizes[size.symbol] * size.scale + size.offset if size.symbol in sizes else None
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int | None], squeezed: bool = False) -> bool:
+    """With `squeezed`, dimensions of size 1 may be gone: the trace took them for larger."""
+    if not wanted:
+        return not shape
+    if shape and wanted[0] in (shape[0], None) and _fits(shape[1:], wanted[1:], squeezed):
+        return True
+    return squeezed and wanted[0] in (1, None) and _fits(shape, wanted[1:], squeezed)
 
 
 def describe_shape(graph: Graph, value: Value) -> str:

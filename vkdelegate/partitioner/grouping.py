@@ -43,6 +43,7 @@ class Grouping:
         while not self._settle():
             pass
         self._place_state()
+        self.uses_cpu = not all(map(self.is_bookkeeping, self.on_cpu))
 
     def _settle(self) -> bool:
         """Groups everything once. False if that showed that something must move."""
@@ -152,6 +153,12 @@ class Grouping:
         users = [user for user in node.users if user not in self.placement.unchecked]
         leaves = any(self.groups.get(user) != self.groups[node] for user in users)
         return leaves and node.op == "call_function" and _makes_tensors(node)
+
+    def passes_any_rank(self, node: Node, user: Node) -> bool:
+        """ExecuTorch's runtime holds each tensor to the rank that it was traced with."""
+        if user.op == "output":
+            return not self.uses_cpu and node not in self.updates.values()
+        return node in self.groups and self.groups.get(user) == self.groups[node]
 
     def is_bookkeeping(self, node: Node) -> bool:
         """Whether ExecuTorch makes no operator call of this node, wherever it lands."""

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
@@ -12,18 +12,21 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
-from vkdelegate.backend import calls
+from vkdelegate.backend import calls, guards
 from vkdelegate.backend.details import VkDelegateBackend
+from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.partition import describable_calls
 from vkdelegate.backend.precision import Precision, is_float32, peak
-from vkdelegate.backend.symbols import Bounds, read_bounds, shape_environment
+from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import ExportError
 from vkdelegate.partitioner import preparation
 from vkdelegate.partitioner.complex_numbers import split_complex
 from vkdelegate.partitioner.grouping import Grouping
 from vkdelegate.partitioner.report import PartitionReport, Refusal
 from vkdelegate.partitioner.selection import BLOCKED, OperatorList
+
+UNCHECKED_SIZES = "No call of this method goes to the GPU, so nothing checks"
 
 _DELEGATE_CALL = "executorch_call_delegate"
 
@@ -66,13 +69,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self._options = Options(precision, modules, external_weights, quantize)
         self._allow = None if allow is None else OperatorList(_as_list(allow))
         self._block = OperatorList(_as_list(block))
-        self._true_bounds: WeakKeyDictionary[Any, Bounds] = WeakKeyDictionary()
         self.report = PartitionReport()
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
-        environment = shape_environment(exported_program)
-        if environment is not None:
-            self._true_bounds[environment] = read_bounds(exported_program, as_exported=True)
+        guards.remember(exported_program)
         program = preparation.decompose(
             exported_program, lambda node: self._allows(node) and node not in self._block
         )
@@ -104,6 +104,12 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             elif node in grouping.held and grouping.held[node].target in grouping.updates:
                 node.meta["et_init_buffer"] = True  # or ExecuTorch drops its initial contents
             self._record(node, grouping)
+        if facts.sizes.conditions and not numbers:
+            warnings.warn(
+                f"{UNCHECKED_SIZES} that {facts.sizes.conditions[0]}, which its trace assumed. "
+                "vkdelegate.export would keep that in the file.",
+                stacklevel=2,
+            )
         self.report.delegates += len(numbers)
         spec = DelegationSpec(VkDelegateBackend.__name__, self._options.to_specs())
         return PartitionResult(exported_program, {f"vkdelegate{n}": spec for n in numbers.values()})
@@ -112,9 +118,9 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         return self._allow is None or node in self._allow
 
     def _describe(self, program: ExportedProgram, grouping: Grouping) -> MethodFacts:
-        facts = MethodFacts.describe(program)
-        if facts.bounds:
-            facts.bounds.update(self._true_bounds.get(shape_environment(program), {}))
+        squeezes = squeeze_guards(program.graph, grouping.passes_any_rank)
+        facts = MethodFacts.describe(program, InputSizes.of(program, squeezes))
+        facts.uses_cpu = grouping.uses_cpu
         facts.changed_buffers = set(grouping.updates)
         facts.cpu_buffers = {
             str(spec.target)

@@ -1,25 +1,51 @@
-"""Every patch of torch and ExecuTorch. Each lasts only while we trace or lower a model."""
+"""Every patch of torch and ExecuTorch. Each lasts only while we trace or lower a model.
+
+Private names come and go, so they are looked up as they are needed, and a missing one is skipped.
+"""
 
 from __future__ import annotations
 
 import gc
 import operator
-from collections.abc import Callable, Iterator
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import sympy
 import torch
-from torch import _meta_registrations
-from torch._decomp import decompositions
-from torch._export import utils
-from torch.export import _trace, _unlift, exported_program
+
+from vkdelegate.backend.guards import Guard, is_model_code
 
 _Function = Callable[..., Any]
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
+_SYMBOLIC_NUMBER = "torch.fx.experimental.sym_node.SymNode"
+# What stands between `if size == 1` or `torch._check(...)` and the answer.
+_GO_BETWEENS = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
+
+
+@contextmanager
+def _patched(wrappers: Mapping[str, Callable[[_Function], _Function]]) -> Iterator[bool]:
+    """Replaces each function with what its wrapper makes of it. Yields whether all were there."""
+    with ExitStack() as stack:
+        originals = {name: _find(name) for name in wrappers}
+        for name, original in originals.items():
+            if original is not None:
+                stack.enter_context(patch(name, wrappers[name](original)))
+        yield None not in originals.values()
 
 
 def _with_one_reading(populate: _Function) -> _Function:
@@ -49,41 +75,95 @@ def _at_the_owner(assign: _Function) -> _Function:
     return assign_quickly
 
 
-_SHORTCUTS: list[tuple[Any, str, Callable[[_Function], _Function]]] = [
-    (utils, "_materialize_cpp_cia_ops", cache),  # lists every operator, for each namespace
-    (_trace, "_populate_param_buffer_metadata_to_new_gm", _with_one_reading),
-    (exported_program, "_populate_param_buffer_metadata_to_new_gm", _with_one_reading),
-    (_unlift, "_assign_attr", _at_the_owner),
-]
+_SHORTCUTS: dict[str, Callable[[_Function], _Function]] = {
+    "torch._export.utils._materialize_cpp_cia_ops": cache,  # lists every operator, again and again
+    "torch.export._trace._populate_param_buffer_metadata_to_new_gm": _with_one_reading,
+    "torch.export.exported_program._populate_param_buffer_metadata_to_new_gm": _with_one_reading,
+    "torch.export._unlift._assign_attr": _at_the_owner,
+}
 
 
 @contextmanager
 def less_overhead() -> Iterator[None]:
     """Also makes Python's collector rare: each pass copies the graph, which sets it off."""
-    with ExitStack() as stack:
-        thresholds = gc.get_threshold()
-        gc.set_threshold(thresholds[0] and _OBJECTS_BETWEEN_COLLECTIONS)
-        stack.callback(gc.set_threshold, *thresholds)
-        for module, name, shorten in _SHORTCUTS:
-            if hasattr(module, name):  # torch's private names come and go
-                stack.enter_context(patch.object(module, name, shorten(getattr(module, name))))
-        yield
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and _OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        with _patched(_SHORTCUTS):
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
-_one_layer_lstm: Any = decompositions.one_layer_lstm
+def _with_states_as_given(layer: _Function) -> _Function:
+    def lstm_layer(sequence: Any, first: Any, *options: Any, **named: Any) -> Any:
+        output, last = layer(sequence, first, *options, **named)
+        return output, tuple(new.reshape(old.shape) for new, old in zip(last, first))
+
+    return lstm_layer
+
+
+_REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
+    "torch._decomp.decompositions.one_layer_lstm": _with_states_as_given,
+    "torch._meta_registrations.div_rtn": lambda _: operator.floordiv,
+}
 
 
 @contextmanager
 def repaired_shapes() -> Iterator[None]:
     """torch 2.11 gives an LSTM's last states a dimension too many. It also asks whether a pooling's
     stride divides the image, and then holds a dynamic size to the example's answer."""
-    with (
-        patch.object(decompositions, "one_layer_lstm", _lstm_layer),
-        patch.object(_meta_registrations, "div_rtn", operator.floordiv, create=True),
-    ):
+    with _patched(_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {}):
         yield
 
 
-def _lstm_layer(sequence: Any, first: Any, *options: Any, **named: Any) -> Any:
-    output, last = _one_layer_lstm(sequence, first, *options, **named)
-    return output, tuple(new.reshape(old.shape) for new, old in zip(last, first))
+def _with_this_file(files: _Function) -> _Function:
+    return cache(lambda: {*files(), __file__})
+
+
+@contextmanager
+def watching_branches() -> Iterator[list[Guard] | None]:
+    """Collects what the model's own code asks of sizes, as the conditions that held.
+
+    Yields None under a torch that cannot be watched.
+    """
+    branches: list[Guard] = []
+
+    def watch(decide: _Function) -> _Function:
+        def decide_and_note(number: Any, *place: Any) -> Any:
+            question, frame = number.expr, sys._getframe(1)
+            answer = decide(number, *place)
+            while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
+                frame = frame.f_back
+            filename = frame.f_code.co_filename
+            if filename != __file__ and is_model_code(filename) and question.free_symbols:
+                source = f"{os.path.basename(filename)}:{frame.f_lineno}"
+                branches.append((question if answer else sympy.Not(question), source))
+            return answer
+
+        return decide_and_note
+
+    wrappers = {
+        f"{_SYMBOLIC_NUMBER}.guard_bool": watch,
+        f"{_SYMBOLIC_NUMBER}.expect_true": watch,
+        # Or torch would name this file as the place of every guard.
+        "torch.fx.experimental.symbolic_shapes.uninteresting_files": _with_this_file,
+    }
+    with _patched(wrappers) as is_watched:
+        yield branches if is_watched else None
+
+
+_CACHE_CLEARERS = (
+    "executorch.exir.backend.utils.is_same_node.cache_clear",
+    "torch._subclasses.FakeTensorMode.cache_clear",
+)
+
+
+@contextmanager
+def leaving_nothing_cached() -> Iterator[None]:
+    """These caches have no limit, and would keep every lowered model alive with its weights."""
+    try:
+        yield
+    finally:
+        for clear in filter(None, map(_find, _CACHE_CLEARERS)):
+            clear()

@@ -12,14 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.lowered_backend_module import get_lowered_submodules
 from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from vkdelegate.backend import guards
+from vkdelegate.backend.input_sizes import InputSizes
+from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.backend.symbols import SYMBOLIC, example
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.partitioner import VulkanPartitioner
-from vkdelegate.pytorch.compat import less_overhead, repaired_shapes
+from vkdelegate.partitioner.partitioner import UNCHECKED_SIZES
+from vkdelegate.pytorch import branches, compat
 
 
 def export(
@@ -73,6 +78,7 @@ def export(
     # Autograd would forbid writing a buffer that came from a parameter.
     with torch.no_grad(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, to itself
+        warnings.filterwarnings("ignore", UNCHECKED_SIZES)  # `_lower` sees to those
         program = _lower(methods, partitioner)
     if partitioner.report.refused and allow is None and not block:
         warnings.warn(
@@ -115,8 +121,8 @@ def _methods(model: Any) -> dict[str, ExportedProgram]:
     return methods
 
 
-@less_overhead()
-@repaired_shapes()
+@compat.less_overhead()
+@compat.repaired_shapes()
 def trace(
     model: torch.nn.Module, inputs: Any, kwargs: Any, dynamic_shapes: Any, strict: bool
 ) -> ExportedProgram:
@@ -146,11 +152,16 @@ def trace(
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = pytree.tree_map(plain, (args, kwargs))
-        return torch.export.export(
-            model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
-        )
+        with compat.watching_branches() as asked:
+            program = torch.export.export(
+                model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
+            )
     except Exception as error:
         raise ExportError(f"torch.export cannot trace the model: {error}") from error
+    is_watched = asked is not None and not strict  # dynamo reads the code, and does not run it
+    questions = asked if asked is not None and is_watched else branches.suspects(program)
+    guards.remember(program, branches.settle(model, (args, kwargs), program, questions), is_watched)
+    return program
 
 
 class _Planning(MemoryPlanningPass):  # type: ignore[misc]
@@ -163,8 +174,9 @@ class _Planning(MemoryPlanningPass):  # type: ignore[misc]
         return super().run(graph_module, graph_signature)
 
 
-@less_overhead()
-@repaired_shapes()
+@compat.leaving_nothing_cached()
+@compat.less_overhead()
+@compat.repaired_shapes()
 def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)
@@ -172,6 +184,8 @@ def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) 
         edge = to_edge_transform_and_lower(
             methods, partitioner=[partitioner], compile_config=checks
         )
+        for name in edge.methods:
+            _keep_sizes_without_a_delegate(edge, name)
         # Only CPU kernels need room for inputs and outputs. Without it, ExecuTorch would put the
         # output that reports a changed input on top of that input.
         uses_cpu = bool(partitioner.report.refused) or any(
@@ -186,6 +200,13 @@ def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) 
         report = partitioner.report
         outside = f"\nThese were left to it. {report.describe_refusals()}" if report.refused else ""
         raise ExportError(f"ExecuTorch cannot lower the model: {error}{outside}") from error
+
+
+def _keep_sizes_without_a_delegate(edge: Any, method: str) -> None:
+    program = edge.exported_program(method)
+    if not get_lowered_submodules(program.graph_module):
+        squeezes = squeeze_guards(program.graph, lambda node, user: False)
+        InputSizes.of(program, squeezes).store(method, edge._named_data_store)
 
 
 def _save(program: Any, target: Path) -> None:

@@ -1,0 +1,71 @@
+"""A squeeze drops a dynamic dimension whenever that is 1, but the trace took it for larger.
+
+The GPU drops it too, as PyTorch would. That is right only while no later call was decomposed for
+the rank that the trace saw.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from vkdelegate.backend import calls
+from vkdelegate.backend.guards import Guard
+
+_FOR_ANY_RANK = frozenset(
+    f"aten.{name}"
+    for name in (
+        *("_to_copy", "alias_copy", "clone", "full_like", "linear", "native_layer_norm"),
+        *("rms_norm", "squeeze_copy", "unsqueeze_copy", "where"),
+    )
+)
+_ALONG_DIMENSIONS = frozenset(
+    f"aten.{name}"
+    for name in (
+        *("_log_softmax", "_softmax", "amax", "amin", "any", "argmax", "argmin", "cumsum", "max"),
+        *("mean", "min", "prod", "sort", "sum", "topk", "var"),
+    )
+)
+
+
+def squeeze_guards(graph: Graph, may_follow: Callable[[Node, Node], bool]) -> Iterator[Guard]:
+    """That a squeezed size is not 1, wherever another rank would reach a call that minds.
+
+    `may_follow` says whether a value of any rank can get from a node to one of its users.
+    """
+    for node in graph.nodes:
+        if calls.without_overload(calls.name_of(node)) != "aten.squeeze_copy":
+            continue
+        shape = node.all_input_nodes[0].meta["val"].shape
+        dims = calls.describe(node).args.get("dim", range(len(shape)))
+        sizes = [shape[dim] for dim in ((dims,) if isinstance(dims, int) else dims) if shape]
+        dynamic = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
+        if dynamic and _rank_matters(node, may_follow):
+            place = " at ".join(filter(None, ("a squeeze", calls.source_of(node))))
+            yield from ((sympy.Ne(size, 1), place) for size in dynamic)
+
+
+def _rank_matters(squeeze: Node, may_follow: Callable[[Node, Node], bool]) -> bool:
+    reached = [squeeze]
+    for node in reached:
+        for user in node.users:
+            if not may_follow(node, user):
+                return True
+            if user in reached or user.op == "output" or calls.name_of(user) == "aten.view_copy":
+                continue
+            if not _suits_any_rank(user):
+                return True
+            reached.append(user)
+    return False
+
+
+def _suits_any_rank(node: Node) -> bool:
+    name, target = calls.without_overload(calls.name_of(node)), calls.overload(node)
+    if name in _ALONG_DIMENSIONS:
+        dims = calls.describe(node).args.get("dim")
+        return all(dim < 0 for dim in ((dims,) if isinstance(dims, int) else dims or ()))
+    is_pointwise = target is not None and torch.Tag.pointwise in target.tags
+    return is_pointwise or calls.is_getitem(node) or name in _FOR_ANY_RANK
