@@ -1,7 +1,9 @@
 """Small seeded language models, and how to compare our tokens with transformers'."""
 
+import numpy as np
 import torch
 import transformers
+from exporting import Exported
 from harness import assert_matches
 
 import vkdelegate
@@ -28,6 +30,16 @@ def build(name):
         if parameter.dim() == 1:  # gains of 1 and biases of 0 would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     return model
+
+
+def with_nan(program, name, row):
+    """The file with NaN in one row of the float32 weight that has `name` in its own."""
+    exported = Exported(program)
+    (weight,) = (value for key, value in exported.held().items() if name in key)
+    data = bytes(exported.weights[weight.data_key])
+    spoiled = np.frombuffer(data, np.float32).reshape(weight.shape).copy()
+    spoiled[row] = np.nan
+    return program.replace(data, spoiled.tobytes())
 
 
 def last_logits(model, tokens):

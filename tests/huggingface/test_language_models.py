@@ -3,7 +3,16 @@ import pytest
 import torch
 import transformers
 from harness import assert_matches, check, rand
-from language_models import CONTEXT, HEADS, PROMPT, SIZES, assert_continues_like, build, last_logits
+from language_models import (
+    CONTEXT,
+    HEADS,
+    PROMPT,
+    SIZES,
+    assert_continues_like,
+    build,
+    last_logits,
+    with_nan,
+)
 
 import vkdelegate
 from vkdelegate.api.generation import sample
@@ -52,6 +61,14 @@ def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama, many_bindi
         waves = [[node.kernel for node in wave] for wave in delegate.plan(inputs).graph.waves]
     first, second = (at for at, wave in enumerate(waves) if "attention_cached" in wave[0])
     assert [len(wave) for wave in waves[first:second]] == [1] * 5, waves
+
+
+def test_one_nan_among_the_logits_gives_no_token(llama):
+    with vkdelegate.load(with_nan(llama[1], "lm_head", 1090)) as loaded:
+        assert loaded(np.array([[5]]), np.array([0])).tolist() == [-1]
+        assert np.isnan(loaded.method("logits")()).sum() == 1
+        with pytest.raises(vkdelegate.InputError, match="not finite"):
+            next(vkdelegate.generate(loaded, [5], 1))
 
 
 def test_other_architectures():

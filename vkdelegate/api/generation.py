@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,8 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from vkdelegate.api.model import Model
 from vkdelegate.api.signature import TensorInput
-from vkdelegate.errors import InputError
+from vkdelegate.errors import InputError, only_our_errors
 from vkdelegate.kernels.launch import power_of_two_above, power_of_two_below
+from vkdelegate.runtime import conversion
 
 _MOST_TOKENS_AT_ONCE = 512  # a longer prompt is read in parts, which bounds memory
 
@@ -22,12 +24,13 @@ _MOST_TOKENS_AT_ONCE = 512  # a longer prompt is read in parts, which bounds mem
 _owners: WeakKeyDictionary[object, object] = WeakKeyDictionary()
 
 
+@only_our_errors("starting to generate")
 def generate(
     model: Model,
     prompt: ArrayLike,
     max_tokens: int,
     *,
-    stop: int | Iterable[int] = (),
+    stop: int | Iterable[int] | None = (),
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int | None = None,
@@ -43,13 +46,11 @@ def generate(
         top_p: Samples among the fewest likeliest tokens whose probabilities add up to this.
         seed: Makes sampling repeatable.
     """
-    most_at_once = _tokens_per_call(model)
-    tokens = np.asarray(prompt)
-    if not tokens.size or tokens.dtype.kind not in "iu" or tokens.shape[:-1] not in ((), (1,)):
-        raise InputError("The prompt must be one sequence of at least one token id.")
+    context = _context(model)
+    tokens, stops = _prompt_tokens(prompt), _stop_tokens(stop)
     if not isinstance(max_tokens, Integral) or max_tokens < 0:
         raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
-    if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+    if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
         raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
     if not isinstance(top_p, Real) or not 0 < top_p <= 1:
         raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
@@ -57,64 +58,120 @@ def generate(
         raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
     logits, random = model.method("logits"), np.random.default_rng(seed)
 
-    def choose(likeliest: int) -> int:
-        return sample(logits(), temperature, top_p, random.random()) if temperature else likeliest
+    def choose(likeliest: int, is_first: bool) -> int:
+        if temperature:
+            return sample(logits(), float(temperature), float(top_p), random.random())
+        # Without a finite best score, `forward` gives -1. In files of release 0.1.0 it gives the
+        # first NaN's place: 0 if they have spread, and from the first step if a weight is one.
+        if likeliest <= 0 or is_first:
+            _highest(logits())
+        return likeliest
 
-    stops = set(stop) if isinstance(stop, Iterable) else {stop}
-    row = tokens.astype(np.int64).reshape(1, -1)
-    return _stream(model.method("forward"), row, most_at_once, max_tokens, stops, choose)
+    switch = int(model.method("switch")()) if "switch" in model.methods else None
+    forward = model.method("forward")
+    return _stream(forward, tokens, context, switch, int(max_tokens), stops, choose)
 
 
 def _stream(
     forward: Model,
-    prompt: NDArray[np.int64],
-    most_at_once: int,
+    tokens: list[int],
+    context: int,
+    switch: int | None,
     max_tokens: int,
     stops: set[int],
-    choose: Callable[[int], int],
+    choose: Callable[[int, bool], int],
 ) -> Iterator[int]:
     owner = _owners[forward._loaded] = object()
-    length = prompt.shape[1]
-    *earlier, (start, _) = _parts(length, most_at_once)
-    for first, end in earlier:
-        forward(prompt[:, first:end], np.array([first], np.int64))
-    tokens = prompt[:, start:]
-    for following in range(length, length + max_tokens):
+    known = 0
+    for _ in range(max_tokens):
         if _owners[forward._loaded] is not owner:
             raise InputError(
                 "A later call of generate has taken over this model's cache. "
                 "Load the model once for each answer that is in progress."
             )
-        token = choose(int(forward(tokens, np.array([start], np.int64))[0]))
+        if len(tokens) > context:
+            raise InputError(
+                f"The prompt and the answer so far have {len(tokens)} tokens, which do not fit in "
+                f"the context of {context}. Ask for fewer, or export with a larger `context`."
+            )
+        for start, end in parts(known, len(tokens), switch):
+            best = forward(np.array([tokens[start:end]], np.int64), np.array([start], np.int64))
+        token = choose(int(best[0]), not known)
         if token in stops:
             return
         yield token
-        tokens, start = np.array([[token]], np.int64), following
+        known = len(tokens)
+        tokens.append(token)
 
 
-def _tokens_per_call(model: Model) -> int:
+def parts(known: int, length: int, switch: int | None) -> Iterator[tuple[int, int]]:
+    """The spans to read so that a cache of `known` tokens comes to hold `length`.
+
+    Their lengths are powers of two, and the last may overlap the one before it: planning for a new
+    length takes longer than reading some tokens twice.
+    """
+    if switch is not None and known <= switch < length:
+        # LongRoPE encodes a whole part by its last position, so the first must pass the switch.
+        known = switch + 1
+        yield 0, known
+    longest = power_of_two_below(min(length, _MOST_TOKENS_AT_ONCE))
+    while known < length:
+        size = min(power_of_two_above(length - known), longest)
+        known = min(known + size, length)
+        yield known - size, known
+
+
+def _context(model: Model) -> int:
     if isinstance(model, Model) and {"forward", "logits"} <= set(model.methods):
         match model.method("forward")._method.signature.inputs:
-            case [TensorInput(bounds=(_, (_, context))), _]:
-                return min(context, _MOST_TOKENS_AT_ONCE)
+            case [TensorInput(bounds=(_, (_, context))), TensorInput(shape=(1,))]:
+                return context
     raise InputError("generate takes a loaded model that vkdelegate.export_causal_lm made.")
 
 
-def _parts(length: int, most: int) -> Iterator[tuple[int, int]]:
-    """Spans whose lengths are powers of two, the last of which may overlap the one before it.
-    Planning for a new length takes longer than reading some tokens twice."""
-    longest, end = power_of_two_below(min(length, most)), 0
-    while end < length:
-        size = min(power_of_two_above(length - end), longest)
-        end = min(end + size, length)
-        yield end - size, end
+def _prompt_tokens(prompt: Any) -> list[int]:
+    wanted = (
+        "The prompt must be one sequence of at least one token id, such as a tokenizer's input_ids"
+    )
+    if not (_is_listed(prompt) or isinstance(prompt, int) or hasattr(prompt, "__array__")):
+        raise InputError(f"{wanted}, not a {type(prompt).__name__}.")
+    try:
+        tokens, found = conversion.unwrap(list(prompt) if _is_listed(prompt) else prompt, "It")
+    except InputError as error:
+        raise InputError(f"{wanted}. {error}") from None
+    if not tokens.size or "int" not in found or tokens.shape[:-1] not in ((), (1,)):
+        raise InputError(f"{wanted}, but it is {found}{list(tokens.shape)}.")
+    return list(conversion.to_array(tokens, "int64", "The prompt").ravel().tolist())
+
+
+def _stop_tokens(stop: Any) -> set[int]:
+    """None is no token: that is what a tokenizer has for one that it lacks."""
+    given = conversion.unwrap(stop, "stop")[0].tolist() if hasattr(stop, "__array__") else stop
+    tokens = list(given) if _is_listed(given) else [given]
+    try:
+        return {operator.index(token) for token in tokens if token is not None}
+    except TypeError:
+        raise InputError(f"stop must be a token id, or a list of them, not {stop!r}.") from None
+
+
+def _is_listed(value: Any) -> bool:
+    is_text = isinstance(value, str | bytes | bytearray | Mapping)
+    return isinstance(value, Iterable) and not is_text and not hasattr(value, "__array__")
+
+
+def _highest(logits: NDArray[Any]) -> float:
+    if not np.isfinite(highest := logits.max()):
+        raise InputError(
+            "The model's logits are not finite. If it overflows float16, export it with "
+            "precision='fp32'."
+        )
+    return float(highest)
 
 
 def sample(logits: NDArray[Any], temperature: float, top_p: float, uniform: float) -> int:
     """The token at the fraction `uniform` of the probability that `top_p` leaves."""
-    if not np.isfinite(highest := logits.max()):
-        raise InputError("The model's logits are not finite. Export it with precision='fp32'.")
-    weights = np.exp((logits.astype(np.float64) - highest) / temperature)
+    with np.errstate(over="ignore", under="ignore"):
+        weights = np.exp((logits.astype(np.float64) - _highest(logits)) / temperature)
     total = weights.sum()
     # The tokens below this weight add up to less than what is cut, so they need no sorting.
     tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextvars import ContextVar
+import re
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vkdelegate.backend import operators
-from vkdelegate.errors import ExportError
+from vkdelegate.errors import ExportError, only_our_errors
+from vkdelegate.huggingface.attention import Layer, last_logits, unsupported
 from vkdelegate.huggingface.modules import copy_sharing_tensors
+from vkdelegate.huggingface.trial import CacheLayout, cache_layout, empty_cache, example_tokens
 from vkdelegate.pytorch.export import check_path, export, trace
 
-_IMPLEMENTATION = "vkdelegate"
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
-_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias", "head_mask")
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_TOWER = re.compile("vision|visual|image|video|audio|speech")  # in the name of its configuration
 _SEARCH_WIDTH = 1024  # the logits that one workgroup searches for the best
-_PROBE_TOKENS = 4
-
-_Attention = Callable[[Tensor, Tensor, Tensor, float, "int | None"], Tensor]
-_current_attention: ContextVar[_Attention] = ContextVar("attention")
+_EXAMPLE_TOKENS = 16
 
 
 def export_causal_lm(
@@ -36,142 +34,105 @@ def export_causal_lm(
     """Exports a causal language model of transformers for `vkdelegate.generate`.
 
     The program has two methods. `forward(tokens, start)` reads int64 tokens of shape [1, n], which
-    follow the `start[0]` tokens that it has read before, and returns the likeliest next one.
-    `logits()` returns the scores from which that one was picked.
+    follow the `start[0]` tokens that it has read before, and returns the likeliest next one, or
+    -1 if its score is not finite. `logits()` returns the scores from which it was picked. A model
+    with LongRoPE also has `switch()`, the length past which it must read its tokens again.
 
     Args:
         context: The most tokens that the cache holds: the prompt and the answer together.
         path, precision, options: As for `vkdelegate.export`.
     """
     check_path(path, options.get("external_weights", False))
-    _check_config(model, context)
-    with torch.no_grad():
-        decoder = Decoder(model, context, torch.float16 if precision == "fp16" else None)
-        example = (torch.zeros(1, 2, dtype=torch.int64), torch.zeros(1, dtype=torch.int64))
+    with only_our_errors("giving the model a cache"), torch.no_grad():
+        _check_config(model, context)
+        model = copy_sharing_tensors(model).eval()
+        _settle_rotary_embeddings(model)
+        layout = cache_layout(model, context)
+        decoder = Decoder(model, layout, context, torch.float16 if precision == "fp16" else None)
+        example = example_tokens(model, min(_EXAMPLE_TOKENS, context)), torch.tensor([0])
         length = torch.export.Dim("tokens", min=1, max=context)
-        methods = {
-            "forward": trace(decoder, example, None, ({1: length}, None), strict=False),
-            "logits": trace(_Logits(decoder.logits), (), None, None, strict=False),
-        }
+        methods = {"forward": trace(decoder, example, None, ({1: length}, None), strict=False)}
+        readers = [_Reader("logits", decoder.logits)]
+        if layout.switch:
+            readers.append(_Reader("switch", torch.tensor(layout.switch)))
+        methods |= {each.name: trace(each, (), None, None, strict=False) for each in readers}
+    if towers := _TOWER.findall(" ".join(filter(vars(model.config).get, model.config.sub_configs))):
+        warnings.warn(
+            f"The program reads only text: the model's {' and '.join(dict.fromkeys(towers))} "
+            "layers are left out. vkdelegate.export takes those by themselves.",
+            stacklevel=2,
+        )
     return export(methods, path=path, precision=precision, **options)
 
 
 class Decoder(torch.nn.Module):
     """The model with a cache of ours in each attention layer, and without its own."""
 
-    model: Any
     logits: Tensor
 
-    def __init__(self, model: Any, context: int, cache_dtype: torch.dtype | None = None) -> None:
-        from transformers import AttentionInterface
-
+    def __init__(
+        self, model: Any, layout: CacheLayout, context: int, cache_dtype: torch.dtype | None
+    ) -> None:
         super().__init__()
-        AttentionInterface.register(_IMPLEMENTATION, _attention)
-        model = self.model = copy_sharing_tensors(model).eval()
-        tokens = torch.arange(1, _PROBE_TOKENS + 1)[None]
-        expected = model(input_ids=tokens, use_cache=False).logits[0, -1].float()
-        model.config._attn_implementation = _IMPLEMENTATION
-        self.register_buffer("logits", torch.zeros_like(expected))
-        caches = self._probe(tokens, expected, context)
-        for layer, cache in enumerate(caches):
-            shape = (*cache.shape[:3], context, cache.shape[4])
-            self.register_buffer(f"cache{layer}", cache.new_zeros(shape, dtype=cache_dtype))
-        self._layers = len(caches)
+        self.model, self._windows = model, layout.windows
+        self.register_buffer("logits", torch.zeros_like(layout.logits))
+        for number, key in enumerate(layout.keys):
+            self.register_buffer(f"cache{number}", empty_cache(key, context, cache_dtype))
 
     def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
-        caches = (self.get_buffer(f"cache{layer}") for layer in range(self._layers))
+        windows = enumerate(self._windows)
 
-        def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-            cache = next(caches)
-            updated, result = operators.attend(q, k, v, cache, start, scale, window)
+        def attention(layer: Layer) -> Tensor:
+            number, window = next(windows)
+            cache = self.get_buffer(f"cache{number}")
+            updated, result = operators.attend(*layer[:3], cache, start, layer.scale, window)
             cache.copy_(updated)
             return result  # type: ignore[no-any-return]
 
-        logits = self._last_logits(tokens, start, attention)
+        logits = last_logits(self.model, tokens, start + torch.arange(tokens.shape[1]), attention)
         self.logits.copy_(logits)
         return _best(logits)
 
-    def _last_logits(self, tokens: Tensor, start: Tensor, attention: _Attention) -> Tensor:
-        positions = (start + torch.arange(tokens.shape[1]))[None]
-        previous = _current_attention.set(attention)
-        try:
-            output = self.model(
-                input_ids=tokens, position_ids=positions, use_cache=False, logits_to_keep=1
-            )
-        finally:
-            _current_attention.reset(previous)
-        return output.logits[0, -1].float()  # type: ignore[no-any-return]
 
-    def _probe(self, tokens: Tensor, expected: Tensor, context: int) -> list[Tensor]:
-        """Each layer's cache after a trial, which shows whether the model remembers only there."""
-        caches: dict[int, Tensor] = {}
-        windows: list[int | None] = []
+class _Reader(torch.nn.Module):
+    """A method that returns a buffer."""
 
-        def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
-            empty = k.new_zeros(*k.shape[:2], 2, _PROBE_TOKENS, k.shape[3])
-            layer = len(windows)
-            windows.append(window)
-            cache = caches.get(layer, empty)
-            caches[layer], result = operators.attend(q, k, v, cache, start, scale, window)
-            return result  # type: ignore[no-any-return]
-
-        for first, part in ((0, tokens[:, :-1]), (_PROBE_TOKENS - 1, tokens[:, -1:])):
-            start = torch.tensor([first])
-            windows.clear()
-            found = self._last_logits(part, start, attention)
-        tolerance = 1e-3 if self.model.dtype == torch.float32 else 1e-1
-        if not caches or not (found - expected).norm() <= tolerance * expected.norm():
-            raise _unsupported("it does not pass all that it remembers through AttentionInterface")
-        config = self.model.config
-        slides = "sliding_attention" in (
-            getattr(config, "layer_types", None) or ["sliding_attention"]
-        )
-        if (
-            slides
-            and (getattr(config, "sliding_window", 0) or context) < context
-            and not any(windows)
-        ):
-            raise _unsupported("its sliding window is known only to its mask")
-        return list(caches.values())
-
-
-class _Logits(torch.nn.Module):
-    logits: Tensor
-
-    def __init__(self, logits: Tensor) -> None:
+    def __init__(self, name: str, buffer: Tensor) -> None:
         super().__init__()
-        self.register_buffer("logits", logits)
+        self.name = name
+        self.register_buffer(name, buffer)
 
     def forward(self) -> Tensor:
-        return self.logits.clone()
-
-
-def _attention(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None = None,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    **others: Any,
-) -> tuple[Tensor, None]:
-    """What transformers calls in each attention layer."""
-    for name in _UNSUPPORTED_ARGUMENTS:
-        if others.get(name) is not None:
-            raise _unsupported(f"its attention uses {name}")
-    if attention_mask is not None or key.shape != value.shape:
-        raise _unsupported("its attention has a mask of its own, or values unlike its keys")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return _current_attention.get()(query, key, value, scale, sliding_window), None
+        return self.get_buffer(self.name).clone()
 
 
 def _best(logits: Tensor) -> Tensor:
     """The first maximum's index, in two stages so that many workgroups share the search."""
     padded = torch.nn.functional.pad(logits, (0, -len(logits) % _SEARCH_WIDTH), value=-torch.inf)
     peaks, columns = padded.view(-1, _SEARCH_WIDTH).max(1)
-    row = peaks.argmax(0, keepdim=True)
-    return row * _SEARCH_WIDTH + columns[row]
+    row = peaks.argmax(0, keepdim=True)  # any NaN counts as the maximum
+    return torch.where(peaks[row].abs() < torch.inf, row * _SEARCH_WIDTH + columns[row], -1)
+
+
+def _settle_rotary_embeddings(model: Any) -> None:
+    """Some kinds change their frequencies as they run, and the caller's model shares those.
+
+    Dynamic NTK scaling starts past `max_position_embeddings`, which no context reaches. Its test
+    for that cannot be traced, so it is turned off.
+    """
+
+    def settled(kind: str) -> str:
+        return "default" if "dynamic" in kind else kind
+
+    for module in model.modules():
+        if kinds := getattr(module, "rope_type", None):
+            is_by_layer = isinstance(kinds, dict)
+            module.rope_type = (
+                {layer: settled(kinds[layer]) for layer in kinds} if is_by_layer else settled(kinds)
+            )
+            for name, original in list(module.named_buffers(recurse=False)):
+                if name.endswith("original_inv_freq"):
+                    setattr(module, name.replace("original_", ""), original.clone())
 
 
 def _check_config(model: Any, context: int) -> None:
@@ -180,16 +141,10 @@ def _check_config(model: Any, context: int) -> None:
     if not isinstance(model, torch.nn.Module) or config is None or not has_head:
         raise ExportError("export_causal_lm takes a model from transformers' AutoModelForCausalLM.")
     if config.is_encoder_decoder:
-        raise _unsupported("it has an encoder")
+        raise unsupported("it has an encoder")
+    config = config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise _unsupported(f"it has layers of the types {sorted(others)}")
+        raise unsupported(f"it has layers of the types {sorted(others)}")
     longest = getattr(config, "max_position_embeddings", None) or context
     if type(context) is not int or not 2 <= context <= longest:
         raise ExportError(f"context must be an integer from 2 to {longest}, not {context!r}.")
-
-
-def _unsupported(reason: str) -> ExportError:
-    return ExportError(
-        f"export_causal_lm cannot give this model a cache: {reason}. "
-        "Use vkdelegate.export, with use_cache=False."
-    )

@@ -1,0 +1,163 @@
+"""Tries a language model on the CPU, to learn what its cache must do and whether that is enough.
+
+Running a large model on a whole context would take minutes. So its masks and positions are
+examined over the whole context, which is cheap, and its results on as many tokens as time allows.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vkdelegate.api.generation import parts
+from vkdelegate.backend import operators
+from vkdelegate.errors import Error, ExportError
+from vkdelegate.huggingface.attention import Layer, MaskRule, last_logits, unsupported
+
+_FEWEST_TOKENS, _MOST_TOKENS = 4, 1024
+_MOST_WORK = 4 * 10**9  # parameters times tokens
+_COMMON_TOKENS = 20_000  # a vocabulary's later entries are rare, special or unused
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    keys: list[Tensor]  # an example for each layer
+    windows: list[int | None]  # the most tokens that a query sees in each layer
+    switch: int | None  # in a sequence that is longer, all positions are encoded another way
+    logits: Tensor  # an example
+
+
+def example_tokens(model: Any, length: int) -> Tensor:
+    """Varied tokens after the one that opens a text, where activations are often largest."""
+    config = model.config.get_text_config()
+    vocabulary = min(config.vocab_size, _COMMON_TOKENS)
+    tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
+    first: Any = getattr(config, "bos_token_id", None)
+    if first in range(config.vocab_size):
+        tokens[0, 0] = first
+    return tokens
+
+
+def cache_layout(model: Any, context: int) -> CacheLayout:
+    """Refuses a model that a cache of this length would get wrong."""
+    try:
+        return _Trial(model, context).run()
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # the model's own code runs here
+        raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
+
+
+class _Trial:
+    def __init__(self, model: Any, context: int) -> None:
+        self._model, self._own_attention = model, model.config._attn_implementation
+        self._longest = context  # lowered by each finding
+        self._reason = ""  # for the latest one
+        affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
+        self._tokens = example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
+
+    def run(self) -> CacheLayout:
+        logits, layers = self._observe([0, 1], masks=True)
+        if not layers:
+            raise unsupported("its layers do not go through AttentionInterface")
+        windows = {rule: self._window(rule) for rule in {layer.rule for layer in layers}}
+        config = self._model.config.get_text_config()
+        if getattr(config, "attn_temperature_tuning", False):  # too far off for `_compare`
+            self._limit(config.floor_scale - 1, "it scales queries by a count of its own")
+        switch = self._next_switch(1)
+        if switch and (second := self._next_switch(switch)):
+            self._limit(second, "its positions change with the length more than once")
+        keys = [layer.key for layer in layers]
+        layout = CacheLayout(keys, [windows[layer.rule] for layer in layers], switch, logits)
+        self._compare(layout)
+        if self._reason:
+            raise ExportError(
+                f"With a cache, this model is right only up to {self._longest} tokens: beyond "
+                f"them {self._reason}. Export it with context={self._longest} or less."
+            )
+        return layout
+
+    def _limit(self, longest: int, reason: str) -> None:
+        if longest < min(_FEWEST_TOKENS, self._longest):
+            raise unsupported(reason)
+        if longest < self._longest:
+            self._longest, self._reason = longest, reason
+
+    def _observe(self, positions: list[int], masks: bool = False) -> tuple[Tensor, list[Layer]]:
+        """What each layer is asked. Attention gives zeros, so no token reaches another by it."""
+        layers = []
+
+        def attention(layer: Layer) -> Tensor:
+            layers.append(layer)
+            return torch.zeros_like(layer.query).transpose(1, 2).contiguous()
+
+        tokens = self._tokens[:, : len(positions)]
+        logits = last_logits(self._model, tokens, torch.tensor(positions), attention, masks=masks)
+        return logits, layers
+
+    def _window(self, rule: MaskRule | None) -> int | None:
+        """The window that a mask starts with. Each query must then keep to both of its edges."""
+        if rule is None:
+            return None
+        zero, queries = torch.tensor(0), torch.arange(self._longest)
+        window = int(rule(zero, zero, queries, zero).expand_as(queries).sum())
+        ages = torch.tensor([-1, 0, 1, window // 2, window - 1, window])[:, None]
+        keys = (queries - ages).clamp(0, len(queries) - 1)
+        expected = (keys <= queries) & (keys > queries - window)
+        wrong = (rule(zero, zero, queries, keys) != expected).any(0)
+        if wrong.any():
+            self._limit(int(queries[wrong][0]), "its mask is neither causal nor a sliding window")
+        return window if window < len(queries) else None
+
+    def _next_switch(self, position: int) -> int | None:
+        """The first later position whose presence changes how this one is encoded."""
+
+        def encoded(last: int) -> Tensor:
+            _, layers = self._observe([position, last])
+            return torch.cat([each[0, :, 0].flatten() for layer in layers for each in layer[:2]])
+
+        def differs(last: int) -> bool:
+            return not torch.allclose(encoded(last), alone, rtol=0, atol=0, equal_nan=True)
+
+        alone, later = encoded(position), range(position + 1, self._longest)
+        return (
+            later[bisect_left(later, True, key=differs)] if later and differs(later[-1]) else None
+        )
+
+    def _compare(self, layout: CacheLayout) -> None:
+        lengths = range(2, min(self._longest, self._tokens.shape[1]) + 1)
+        if self._disagrees(layout, lengths[-1]):
+            wrong = lengths[bisect_left(lengths, True, key=lambda n: self._disagrees(layout, n))]
+            self._limit(wrong - 1, "it does not pass all that it remembers through its attention")
+
+    def _disagrees(self, layout: CacheLayout, length: int) -> bool:
+        """Whether a prompt and one step, read as `generate` does, end unlike the model itself."""
+        model, tokens = self._model, self._tokens[:, :length]
+        model.config._attn_implementation = self._own_attention
+        expected = model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[0, -1].float()
+        if not expected.isfinite().all():
+            raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
+        caches = [empty_cache(key, length) for key in layout.keys]
+
+        def attention(layer: Layer) -> Tensor:
+            at = next(numbers)
+            caches[at], result = operators.attend(
+                *layer[:3], caches[at], positions[:1], layer.scale, layout.windows[at]
+            )
+            return result  # type: ignore[no-any-return]
+
+        for known, wanted in ((0, length - 1), (length - 1, length)):
+            for start, end in parts(known, wanted, layout.switch):
+                numbers, positions = count(), torch.arange(start, end)
+                found = last_logits(model, tokens[:, start:end], positions, attention)
+        tolerance = 1e-3 if model.dtype == torch.float32 else 1e-1
+        return not (found - expected).norm() <= tolerance * expected.norm()
+
+
+def empty_cache(key: Tensor, capacity: int, dtype: torch.dtype | None = None) -> Tensor:
+    return key.new_zeros((*key.shape[:2], 2, capacity, key.shape[3]), dtype=dtype)
