@@ -1,4 +1,4 @@
-"""Fits the costs in `vkdelegate/kernels/tiles.py` to the times that `benchmarks.tune` wrote.
+"""Fits the costs in `vkdelegate/format/tuning.py` to the times that `benchmarks.tune` wrote.
 
 python -m benchmarks.fit_tiles fp16 tiles.json CORES
 """
@@ -8,14 +8,16 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Collection
+from dataclasses import astuple, fields
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.ir.features import Features
+from vkdelegate.format.target import Target
+from vkdelegate.format.tuning import ProductCosts, ProductTile, Tuning
 from vkdelegate.kernels import tiles
-from vkdelegate.kernels.tiles import Costs, Problem, Tile
+from vkdelegate.kernels.tiles import Problem
 
 Floats = NDArray[np.float64]
 
@@ -28,26 +30,28 @@ class Trials:
 
     def __init__(self, path: Path, cooperative: bool, cores: int) -> None:
         layers, problems, sizes, splits, times = zip(*json.loads(path.read_text()), strict=True)
-        features = Features(subgroup_size=SUBGROUP_SIZE, cores=cores)
-        self.tiles = [Tile(*each) for each in sizes]
+        device = Target().with_features(subgroup_size=SUBGROUP_SIZE).with_tuning(cores=cores)
+        self.tiles = [ProductTile(*each) for each in sizes]
         self.times = np.array(times)
         self.layers = np.unique(layers, axis=0, return_inverse=True)[1].ravel()
         self.best = self._least_by_layer(self.times)
 
         def estimates(costs: Floats) -> list[float]:
+            both = dict.fromkeys(("cooperative_costs", "portable_costs"), ProductCosts(*costs))
+            target = device.with_tuning(**both)
             return [
-                tiles.estimate(Problem(*problem), option, features, cooperative, Costs(*costs))
+                tiles.estimate(Problem(*problem), option, target, cooperative)
                 for problem, option in zip(problems, zip(self.tiles, splits))
             ]
 
-        count = len(Costs._fields)
+        count = len(fields(ProductCosts))
         self._fixed = np.array(estimates(np.zeros(count)))
         self._multiples = np.array([estimates(unit) for unit in np.eye(count)]) - self._fixed
 
     def estimates(self, costs: Floats) -> Floats:
         return costs @ self._multiples + self._fixed
 
-    def using(self, allowed: Collection[Tile]) -> NDArray[np.bool_]:
+    def using(self, allowed: Collection[ProductTile]) -> NDArray[np.bool_]:
         return np.array([tile in allowed for tile in self.tiles])
 
     def excess(self, allowed: NDArray[np.bool_], estimates: Floats) -> float:
@@ -62,16 +66,16 @@ class Trials:
         return least[self.layers]
 
 
-def fitted(trials: Trials, allowed: NDArray[np.bool_], costs: Costs) -> Floats:
+def fitted(trials: Trials, allowed: NDArray[np.bool_], costs: ProductCosts) -> Floats:
     """A random search for costs that choose well, and that also predict the good trials' times."""
     good, random = allowed & (trials.times < 2 * trials.best), np.random.default_rng(0)
 
     def loss(guess: Floats) -> float:
         estimates = trials.estimates(guess)
-        misfit = np.log((estimates + tiles.DISPATCH_MICROSECONDS) / trials.times)[good]
+        misfit = np.log((estimates + Tuning.dispatch_microseconds) / trials.times)[good]
         return trials.excess(allowed, estimates) + float(np.sqrt(np.mean(misfit**2)))
 
-    best = np.array(costs)
+    best = np.array(astuple(costs))
     for _ in range(SEARCH_STEPS):
         best = min(best, best * np.exp(random.normal(0, 0.15, len(best))), key=loss)
     return best
@@ -79,8 +83,9 @@ def fitted(trials: Trials, allowed: NDArray[np.bool_], costs: Costs) -> Floats:
 
 def main(precision: str, path: str, cores: str) -> None:
     cooperative = precision == "fp16"
-    trials, costs = Trials(Path(path), cooperative, int(cores)), tiles.costs_of(cooperative)
-    present = set(tiles.COOPERATIVE_TILES if cooperative else tiles.PORTABLE_TILES)
+    trials = Trials(Path(path), cooperative, int(cores))
+    costs = Tuning.cooperative_costs if cooperative else Tuning.portable_costs
+    present = set(Tuning.cooperative_tiles if cooperative else Tuning.portable_tiles)
     allowed = trials.using(present)
     print("Mean excess over the best time, with a perfect choice:")
     print(f"{trials.excess(allowed, trials.times):6.1%} today's tiles")
@@ -88,9 +93,9 @@ def main(precision: str, path: str, cores: str) -> None:
         (trials.excess(trials.using(present ^ {t}), trials.times), t) for t in set(trials.tiles)
     ]
     for excess, tile in sorted(changes):
-        print(f"{excess:6.1%} {'without' if tile in present else 'with'} {tuple(tile)}")
+        print(f"{excess:6.1%} {'without' if tile in present else 'with'} {astuple(tile)}")
     print("With a choice by estimates:")
-    for each in (np.array(costs), fitted(trials, allowed, costs)):
+    for each in (np.array(astuple(costs)), fitted(trials, allowed, costs)):
         print(
             f"{trials.excess(allowed, trials.estimates(each)):6.1%} costs {each.round(4).tolist()}"
         )

@@ -24,6 +24,7 @@ import vkdelegate
 from benchmarks.peers import as_if_eager
 from benchmarks.timing import median_milliseconds, require_close
 from vkdelegate.api.generation import _MOST_TOKENS_AT_ONCE
+from vkdelegate.api.inspector import Inspector
 
 PROMPT, ANSWER, LONG_PROMPT = 32, 128, 1000  # tokens
 CHECKED_COLUMNS = 256
@@ -253,13 +254,11 @@ WORKLOADS: dict[str, Decoding | Product] = {
 
 def kernel_times(model: vkdelegate.Model, inputs: list[Any]) -> dict[str, list[float]]:
     """The microseconds of each dispatch of one call when it runs alone, by kernel and size."""
-    with model._loaded.watching() as calls:
+    with Inspector(model).watching() as calls:
         model(*inputs)
-    ((delegate, arguments),) = calls
+    (call,) = calls
     times = defaultdict(list)
-    for node, seconds in delegate.profile(
-        arguments, isinstance(inputs[0], vkdelegate.DeviceTensor)
-    ):
+    for node, (_, seconds) in zip(call.compute_graph().nodes, call.profile(), strict=True):
         sizes = [f"{info.name}={info.value}" for info in node.step.push if info.name in ("n", "k")]
         times[" ".join([node.kernel, *sizes])].append(seconds * 1e6)
     return times

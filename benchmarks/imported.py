@@ -13,6 +13,7 @@ import numpy as np
 
 import vkdelegate
 from benchmarks.timing import TOLERANCES, median_milliseconds, relative_error
+from vkdelegate.api.inspector import Inspector
 
 EXPORTERS = ("executorch", "vkdelegate")
 _ROW = "{:<18} {:<11} {:>10} {:>8} {:>9}"
@@ -51,9 +52,9 @@ def _time(place: Path, exporter: str) -> bool:
     arrays = dict(np.load(place / "call.npz"))
     expected, inputs = arrays.pop("expected"), list(arrays.values())
     with vkdelegate.load(place / f"{exporter}.pte") as model:
-        with model._loaded.watching() as calls:
+        with Inspector(model).watching() as calls:
             error = relative_error(model(*inputs), expected)
-        dispatches = sum(len(delegate.plan(given).graph.nodes) for delegate, given in calls)
+        dispatches = sum(len(call.executable.dispatches) for call in calls)
         time = median_milliseconds(lambda: model(*inputs))
     print(_ROW.format(place.name, exporter, dispatches, f"{error:.1e}", f"{time:.3f}"), flush=True)
     return error <= TOLERANCES[place.name.split()[-1]]

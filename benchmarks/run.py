@@ -20,6 +20,7 @@ import vkdelegate
 from benchmarks import peers, report, startup
 from benchmarks.timing import TOLERANCES, median_milliseconds, require_close
 from benchmarks.workloads import WORKLOADS, Workload
+from vkdelegate.api.inspector import Inspector
 
 REPEATED, REPEATS = ("ResNet-50", "MiniLM-L6"), 1000
 LOADED = "ResNet-50 fp16"
@@ -50,11 +51,11 @@ def measure(workload: Workload, folder: Path) -> dict[str, Any]:
     expected, *arrays = np.load(folder / "arrays.npz").values()
     with vkdelegate.load(folder / "model.pte") as model:
         inputs = [model.to_device(each) for each in arrays] if workload.on_device else arrays
-        with model._loaded.watching() as calls:
+        with Inspector(model).watching() as calls:
             result = model(*inputs)
         result = result.numpy() if workload.on_device else result
-        ((delegate, given),) = calls
-        graph = delegate.plan(given, workload.on_device).graph
+        (call,) = calls
+        graph = call.compute_graph()
         row = {
             "name": workload.name,
             "precision": workload.precision,

@@ -1,6 +1,6 @@
 """Times every candidate tile of the matrix-product kernels on a range of layer shapes.
 
-The tables and the cost model in `vkdelegate/kernels/tiles.py` come from its output:
+The tiles and their costs in `vkdelegate/format/tuning.py` come from its output:
 
     python -m benchmarks.tune fp16 tiles.json
 """
@@ -11,27 +11,31 @@ import json
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from itertools import product
 from math import prod
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.timing import warm_up
+from vkdelegate.compiler.assembly import assemble
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.format.dtypes import DType
-from vkdelegate.ir.builder import Builder
+from vkdelegate.format.executable import BufferKind, Executable
+from vkdelegate.format.target import Target
+from vkdelegate.format.tuning import ProductTile
+from vkdelegate.ir.builder import Builder, CallContext, Work
 from vkdelegate.ir.expr import call
 from vkdelegate.ir.tensor import Place, Storage, Tensor, ceil_div
-from vkdelegate.kernels import tiles
-from vkdelegate.kernels.tiles import Problem, Tile
+from vkdelegate.kernels.tiles import Problem, candidates
 from vkdelegate.ops.convolution import convolution
 from vkdelegate.ops.matmul import product as multiply
 from vkdelegate.runtime.device_tensor import upload
-from vkdelegate.vk.commands import Commands
+from vkdelegate.runtime.recording import Recording
 from vkdelegate.vk.device import open_device
+from vkdelegate.vk.memory import Allocation
 
 
 class Layer(NamedTuple):
@@ -64,7 +68,7 @@ LAYERS = """
     6272,256,1024  6272,1024,256  1568,512,2048  1568,2048,512  224,8,64,7,2,32  56,64,64,3,1,32
     28,128,128,3,1,32  14,256,256,3,1,32  7,512,512,3,1,32  96,320,320,3,1,2  24,1280,1280,3,1,2
 """
-# The fields of `Tile`.
+# The fields of `ProductTile`.
 COOPERATIVE = """
     256,64,64,4,1  128,64,32,2,2  128,128,64,2,4  128,128,64,2,2  128,128,32,2,2  128,64,64,4,2
     128,64,64,2,2  64,128,64,2,2  64,64,128,2,2,2  64,64,128,2,2  64,64,64,2,2  64,64,32,2,2
@@ -79,7 +83,7 @@ POOL_ELEMENTS = 128 << 20
 ACTIVATION_ELEMENTS = 32 << 20
 RUNS = 5
 
-Option = tuple[Tile, int]
+Option = tuple[ProductTile, int]
 
 
 class Bench:
@@ -91,35 +95,37 @@ class Bench:
         noise = np.random.default_rng(0).standard_normal(POOL_ELEMENTS // 128, np.float32)
         memory = upload(self.device, np.tile(noise.astype(dtype.numpy), 128), dtype)._memory
         self.pool, self.output = (Storage(dtype, POOL_ELEMENTS, Place.CALLER) for _ in range(2))
-        self.addresses = {
-            self.pool: (memory, 0),
-            self.output: (self.device.memory.allocate(memory.size), 0),
-        }
-        self.arenas = [self.device.memory.allocate(1 << 30)]
+        self.ends = [memory, self.device.memory.allocate(memory.size)]
+        self.arena = self.device.memory.allocate(1 << 30)
+
+    def forcing(self, tile: ProductTile, splits: int) -> Target:
+        """The device's target, with no other choice."""
+        only = {"cooperative_tiles" if self.half else "portable_tiles": (tile,)}
+        return self.device.target.with_tuning(splits=(splits,), **only)
 
     def options(self, layer: Layer) -> Iterator[Option]:
-        problem, features = layer.problem, self.device.features
-        for tile, splits in product(tiles.candidates(features, self.half, False), tiles.SPLITS):
-            groups, steps = tile.count(problem) * splits, ceil_div(problem.k, tile.k * splits)
-            is_wasteful = groups > 32 * features.cores and tile.m * tile.n < 64 * 32
-            may_split = steps > 1 and groups <= 2 * features.cores
-            if not is_wasteful and (splits == 1 or may_split):
+        problem, tuning = layer.problem, self.device.target.tuning
+        tiles = [ProductTile(*row) for row in _rows(COOPERATIVE if self.half else PORTABLE)]
+        for tile, splits in product(tiles, tuning.splits):
+            groups, steps = problem.tile_count(tile) * splits, ceil_div(problem.k, tile.k * splits)
+            is_wasteful = groups > 32 * tuning.cores and tile.m * tile.n < 64 * 32
+            may_split = steps > 1 and groups <= 2 * tuning.cores
+            runs = candidates(self.forcing(tile, splits), self.half, False)
+            if runs and not is_wasteful and (splits == 1 or may_split):
                 yield tile, splits
 
-    def graph(self, layer: Layer, options: Iterable[Option]) -> ComputeGraph:
-        builder = Builder(self.device.features)
-        builder.half = self.half
-        size = layer.outputs * layer.problem.k
+    def executable(self, layer: Layer, options: Iterable[Option]) -> Executable:
+        work, size = Work(), layer.outputs * layer.problem.k
         for trial, option in enumerate(options):
-            builder.layer = str(trial)
+            builder = Builder(self.forcing(*option), work, CallContext(self.half), str(trial))
             start = ACTIVATION_ELEMENTS + trial * size % (POOL_ELEMENTS // 2)
-            with patch.object(tiles, "choose", return_value=option):
-                y = self._product(builder, layer, start)
+            y = self._product(builder, layer, start)
             biased = y + self.tensor(0, layer.outputs)
             if not layer.kernel:  # most of these end in a residual, or in a costly activation
                 biased += self.tensor(ACTIVATION_ELEMENTS, *y.shape)
             builder.write(Tensor(self.output, DType.FLOAT32, y.shape), call("maximum", biased, 0.0))
-        return ComputeGraph(self.device.features, builder.steps)
+        ends = [Tensor(each, each.dtype, (each.count,)) for each in (self.pool, self.output)]
+        return assemble(ComputeGraph(self.device.target, work, ends), {})
 
     def _product(self, builder: Builder, layer: Layer, start: int) -> Tensor:
         rows, inputs, outputs, kernel, stride, batch = layer
@@ -135,23 +141,28 @@ class Bench:
         whole = Tensor(self.pool, DType.FLOAT32, (POOL_ELEMENTS,))
         return whole.narrow(0, start, prod(shape)).unflatten(0, shape)
 
-    def microseconds(self, graphs: list[ComputeGraph]) -> Iterator[Counter[str]]:
-        """Each graph's time by layer. All is recorded first: a GPU that waits clocks down."""
-        self.device.pipelines.get(node.pipeline_key for each in graphs for node in each.nodes)
-        recorded = [each.record(self.device, self.arenas, self.addresses, True) for each in graphs]
-        warm_up(lambda: [commands.run() for commands in recorded[0]])
-        runs = [[_wave_seconds(submissions) for _ in range(RUNS)] for submissions in recorded]
-        for graph, seconds in zip(graphs, runs, strict=True):
+    def microseconds(self, executables: list[Executable]) -> Iterator[Counter[str]]:
+        """Each one's time by layer. All is recorded first: a GPU that waits clocks down."""
+        self.device.pipelines.get(pipeline for each in executables for pipeline in each.pipelines)
+        recordings = [
+            Recording(self.device, each, self._memory(each), timed=True) for each in executables
+        ]
+        warm_up(recordings[0].run)
+        runs = [[each.run() or each.seconds() for _ in range(RUNS)] for each in recordings]
+        for executable, seconds in zip(executables, runs, strict=True):
             times = Counter[str]()
-            for node, median in zip(graph.nodes, np.median(seconds, axis=0), strict=True):
-                times[node.step.layer] += median * 1e6
+            for dispatch, median in zip(
+                executable.dispatches, np.median(seconds, axis=0), strict=True
+            ):
+                times[dispatch.layer] += median * 1e6
             yield times
 
-
-def _wave_seconds(submissions: list[Commands]) -> list[float]:
-    for commands in submissions:
-        commands.run()
-    return [seconds for commands in submissions for seconds in commands.wave_seconds()]
+    def _memory(self, executable: Executable) -> list[Allocation]:
+        ends = iter(self.ends)
+        return [
+            self.arena if each.kind is BufferKind.ARENA else next(ends)
+            for each in executable.buffers
+        ]
 
 
 def _rows(table: str) -> list[list[int]]:
@@ -159,15 +170,18 @@ def _rows(table: str) -> list[list[int]]:
 
 
 def main(precision: str, path: str) -> None:
-    tiles.COOPERATIVE_TILES = tuple(Tile(*row) for row in _rows(COOPERATIVE))
-    tiles.PORTABLE_TILES = tuple(Tile(*row) for row in _rows(PORTABLE))
     bench = Bench(precision == "fp16")
     layers = [Layer(*row) for row in _rows(LAYERS)]
     trials = {layer: list(bench.options(layer)) for layer in layers}
-    graphs = [bench.graph(layer, options) for layer, options in trials.items()]
+    executables = [bench.executable(layer, options) for layer, options in trials.items()]
     results = []
-    for (layer, options), times in zip(trials.items(), bench.microseconds(graphs), strict=True):
-        timed = sorted((times[str(trial)], *option) for trial, option in enumerate(options))
+    for (layer, options), times in zip(
+        trials.items(), bench.microseconds(executables), strict=True
+    ):
+        timed = sorted(
+            (times[str(trial)], astuple(tile), splits)
+            for trial, (tile, splits) in enumerate(options)
+        )
         results += [(layer, layer.problem, tile, splits, time) for time, tile, splits in timed]
         best = [f"{time:.1f} {','.join(map(str, tile))}/{splits}" for time, tile, splits in timed]
         print(tuple(layer), *best[:3], sep="  ")

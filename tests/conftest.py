@@ -2,7 +2,7 @@ import gc
 import os
 from array import array
 from collections import deque
-from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -14,11 +14,11 @@ os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC",
 # The layer would go silent about a rule after its tenth breach.
 os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
-from vkdelegate.glsl.link import Program
-from vkdelegate.ir.features import LEVELS
+from vkdelegate.format.target import LEVELS
 from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device, open_device
 from vkdelegate.vk.instance import validation_messages
+from vkdelegate.vk.pipelines import Pipelines
 
 LOOP_MERGE, UNROLL, DONT_UNROLL = 246, 1, 2  # in SPIR-V
 
@@ -67,22 +67,29 @@ def with_nan(device):
     return allocate_filled
 
 
+def without_unrolling(pipeline):
+    words, at = array("I", pipeline.spirv), 5
+    while at < len(words):
+        if words[at] & 0xFFFF == LOOP_MERGE and words[at + 3] == UNROLL:
+            words[at + 3] = DONT_UNROLL
+        at += words[at] >> 16
+    return pipeline._replace(spirv=words.tobytes())
+
+
 @pytest.fixture(scope="session", autouse=True)
 def rolled_loops():
     """Halves the time that lavapipe takes to compile. Unrolling is only a hint."""
-    device, spirv = open_device().physical, Program.spirv
-
-    def without_unrolling(program):
-        words, at = array("I", spirv(program)), 5
-        while at < len(words):
-            if words[at] & 0xFFFF == LOOP_MERGE and words[at + 3] == UNROLL:
-                words[at + 3] = DONT_UNROLL
-            at += words[at] >> 16
-        return words.tobytes()
-
+    device, get, rolled = open_device().physical, Pipelines.get, cache(without_unrolling)
     # A lavapipe too old for cooperative matrices ends a shader's loops after 65,535 turns in all.
-    if device.kind == "software" and device.features.fragment:
-        Program.spirv = without_unrolling
+    if device.kind == "software" and device.target.features.fragment:
+        Pipelines.get = lambda pipelines, specs: get(pipelines, map(rolled, specs))
+    return get
+
+
+@pytest.fixture
+def shipped_spirv(rolled_loops, monkeypatch):
+    """Runs the shaders as users get them, with their hints to unroll."""
+    monkeypatch.setattr(Pipelines, "get", rolled_loops)
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +129,7 @@ def kernel_for():
     """The name of the kernel of a family that this device should pick."""
 
     def name(family, half):
-        cooperative = half and open_device().features.fragment
+        cooperative = half and open_device().target.features.fragment
         return f"{family}_{'cooperative' if cooperative else 'portable'}"
 
     return name
@@ -134,6 +141,23 @@ def restrict(monkeypatch):
 
     def apply(**changes):
         device = open_device()
-        monkeypatch.setattr(device, "features", replace(device.features, **changes))
+        monkeypatch.setattr(device, "target", device.target.with_features(**changes))
 
     return apply
+
+
+@pytest.fixture
+def retune(monkeypatch):
+    """Gives the device another tuning for one test."""
+
+    def apply(**changes):
+        device = open_device()
+        monkeypatch.setattr(device, "target", device.target.with_tuning(**changes))
+
+    return apply
+
+
+@pytest.fixture
+def matrix_units():
+    """The fragment of cooperative matrices. The test skips where there are none."""
+    return open_device().target.features.fragment or pytest.skip("the device has no matrix units")

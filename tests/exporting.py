@@ -6,7 +6,8 @@ from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lo
 import vkdelegate
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Role
-from vkdelegate.format.pte import DelegateCall, read_program
+from vkdelegate.format.pte import DelegateCall
+from vkdelegate.format.pte_reader import read_program
 from vkdelegate.format.source import Source
 from vkdelegate.pytorch.compat import less_overhead
 

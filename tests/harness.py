@@ -153,4 +153,4 @@ def check(function, *inputs, half=False, tolerance=None):
         tolerance = HALF_PRECISION_TOLERANCE
     for actual, wanted in zip(delegate.run(arrays), expected, strict=True):
         assert_matches(to_tensor(actual), wanted, tolerance)
-    return [node.kernel for node in delegate.plan(arrays).graph.nodes]
+    return [dispatch.kernel for dispatch in delegate.plan(arrays).executable.dispatches]

@@ -4,7 +4,7 @@ import torch
 from executorch.exir import to_edge_transform_and_lower
 
 from vkdelegate import VulkanPartitioner
-from vkdelegate.format import pte
+from vkdelegate.format import pte, pte_reader
 from vkdelegate.format.source import Source
 
 
@@ -29,7 +29,7 @@ def program(model, *args, kwargs=None, dynamic_shapes=None, **options):
 
 
 def instructions(data, method="forward"):
-    calls = pte.read_program(Source(data)).methods[method].instructions
+    calls = pte_reader.read_program(Source(data)).methods[method].instructions
     return [call.backend if isinstance(call, pte.DelegateCall) else call.operator for call in calls]
 
 

@@ -6,13 +6,15 @@ import pytest
 
 import vkdelegate
 from scripts.stress import stored
-from vkdelegate.format import pte
+from vkdelegate.format import pte_reader
 from vkdelegate.format.blob_layout import VERSION
 from vkdelegate.format.source import Source
 
 
 @pytest.mark.parametrize("name", stored.names())
-def test_stored_files_still_run(name, baseline):
+@pytest.mark.parametrize("features", ["all", "baseline"])
+def test_stored_files_still_run(name, features, shipped_spirv, monkeypatch):
+    monkeypatch.setenv("VKDELEGATE_FEATURES", features)
     file = stored.read(name)
     with file.load() as model:
         file.assert_answers(model)
@@ -36,7 +38,7 @@ def test_damaged_files_run_or_raise_our_error(baseline):
 def test_damaged_weights_are_found_on_request():
     file = stored.read("v1/external_weights")
     vkdelegate.load(file.program, data=file.data, verify_weights=True).close()
-    weight = bytes(max(pte.read_data(Source(file.data)).values(), key=len))
+    weight = bytes(max(pte_reader.read_data(Source(file.data)).values(), key=len))
     damaged = file.data.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])
     with pytest.raises(vkdelegate.FormatError, match=r"linear\.weight.*checksum"):
         vkdelegate.load(file.program, data=damaged, verify_weights=True)

@@ -65,6 +65,13 @@ def only_our_errors(doing: str) -> Iterator[None]:
         raise internal_error(error, doing) from error
 
 
+def missing_weight_error(name: str) -> FormatError:
+    return FormatError(
+        f"The weight {name!r} is not in the file. If the model was exported with external "
+        "weights, load it with its .ptd file."
+    )
+
+
 def closed_error() -> Error:
     return Error("This model is closed. Load it again.")
 

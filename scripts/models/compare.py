@@ -10,7 +10,8 @@ from torch.utils import _pytree as pytree
 
 import vkdelegate
 from scripts.models.cases import Case
-from vkdelegate.format.pte import DelegateCall, read_program
+from vkdelegate.format.pte import DelegateCall
+from vkdelegate.format.pte_reader import read_program
 from vkdelegate.format.source import Source
 
 

@@ -57,9 +57,11 @@ def attempt(file: stored.Stored) -> str:
             for call in file.calls:
                 call.run(model)
         outcome = "ran"
-    except (vkdelegate.DeviceLostError, vkdelegate.InternalError):
-        return f"{_FAILED}: {traceback.format_exc()}"
     except vkdelegate.Error as error:
+        # A senseless call under a mended checksum cannot be told from a bug in its operator.
+        is_bug = isinstance(error, vkdelegate.InternalError) and "while planning" not in str(error)
+        if is_bug or isinstance(error, vkdelegate.DeviceLostError):
+            return f"{_FAILED}: {traceback.format_exc()}"
         is_plain = str(error).replace("\n", "").isprintable()
         outcome = type(error).__name__ if is_plain else f"{_FAILED}: it said {error!r}"
     except Exception:
@@ -75,8 +77,8 @@ def _work(numbers: range, results: Connection) -> None:
     from vkdelegate.vk.device import open_device
 
     physical = open_device().physical
-    small = replace(physical.features, max_allocation_bytes=_MOST_DEVICE_BYTES)
-    object.__setattr__(physical, "features", small)
+    small = physical.target.with_features(max_allocation_bytes=_MOST_DEVICE_BYTES)
+    object.__setattr__(physical, "target", small)
     resource.setrlimit(resource.RLIMIT_DATA, (_MOST_HOST_BYTES, _MOST_HOST_BYTES))
     faulthandler.enable()
     faulthandler.register(signal.SIGPROF, chain=True)

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import cache
 from random import Random
 
-from vkdelegate.format import blob_layout, pte
+from vkdelegate.format import blob_layout, pte, pte_reader
 from vkdelegate.format.blob import read_graph, write_graph
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Extent, Graph, Ref, Role
@@ -78,7 +78,7 @@ OF_DATA: dict[Callable[[Random, bytes], bytes], int] = {truncate: 1, change_anyw
 
 @cache
 def _blobs(program: bytes) -> list[range]:
-    methods = pte.read_program(Source(program)).methods.values()
+    methods = pte_reader.read_program(Source(program)).methods.values()
     calls = [call for method in methods for call in method.instructions]
     blobs = [bytes(call.blob) for call in calls if isinstance(call, pte.DelegateCall)]
     return [range(program.index(blob), program.index(blob) + len(blob)) for blob in blobs]

@@ -36,7 +36,7 @@ def test_a_gated_unit_reads_its_projection_in_half():
         return projection[:, :128] * F.gelu(projection[:, 128:])
 
     check(gated, x, half=True)
-    graph = record(gated, [x], half=True).plan([to_array(x)]).graph
+    graph = record(gated, [x], half=True).compute_graph([to_array(x)])
     assert {each.dtype.bits for each in graph.storages if each.count == 40 * 256} == {16}
 
 
@@ -127,11 +127,11 @@ def test_what_only_resembles_attention_is_left_alone(function):
     assert "attention" not in families(check(function, *attention_inputs()))
 
 
-def test_independent_branches_share_a_wave():
+def test_independent_branches_share_a_stage():
     left, right = nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
     x = rand(1, 8, 6, 6)
     delegate = record(lambda x: (left(x), right(x)), [x])
-    assert len(delegate.plan([to_array(x)]).graph.waves[-1]) == 2
+    assert len(delegate.compute_graph([to_array(x)]).stages[-1]) == 2
 
 
 def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum(many_bindings):
@@ -142,17 +142,17 @@ def test_a_shortcut_runs_beside_the_branch_that_takes_the_sum(many_bindings):
         return (second(first(x)) + shortcut(x)).relu()
 
     assert heavy(check(block, x)) == ["gemm"] * 3
-    waves = record(block, [x]).plan([to_array(x)]).graph.waves
-    assert [len(wave) for wave in waves[-2:]] == [2, 1]
+    stages = record(block, [x]).compute_graph([to_array(x)]).stages
+    assert [len(stage) for stage in stages[-2:]] == [2, 1]
 
 
 def test_half_precision_converts_on_the_gpu():
     x = rand(16, 16)
     layers = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
-    plan = record(layers, [x], half=True).plan([to_array(x)])
+    graph = record(layers, [x], half=True).compute_graph([to_array(x)])
     types = {
         (each.storage.place.name, str(each.storage.dtype))
-        for node in plan.graph.nodes
+        for node in graph.nodes
         for each in node.bindings
     }
     assert {("HOST", "float32"), ("ACTIVATION", "float16")} <= types

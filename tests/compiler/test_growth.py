@@ -67,20 +67,20 @@ def test_retracing_reads_the_signature_and_the_siblings_a_few_times(monkeypatch)
     assert retraced.graph_signature.input_specs == program.graph_signature.input_specs
 
 
-@pytest.mark.parametrize("wave_count", [1, 15, 16, 17, 256, 600])
-def test_live_activations_never_share_bytes(wave_count):
-    random, lives = Random(wave_count), {}
-    waves = [[SimpleNamespace(bindings=[])] for _ in range(wave_count)]
+@pytest.mark.parametrize("stage_count", [1, 15, 16, 17, 256, 600])
+def test_live_activations_never_share_bytes(stage_count):
+    random, lives = Random(stage_count), {}
+    stages = [[SimpleNamespace(bindings=[])] for _ in range(stage_count)]
     for _ in range(200):
         storage, birth = (
             Storage(DType.UINT8, 256 * random.randint(1, 9)),
-            random.randrange(wave_count),
+            random.randrange(stage_count),
         )
-        last = min(birth + random.randrange(random.choice([3, 40, 600])), wave_count - 1)
+        last = min(birth + random.randrange(random.choice([3, 40, 600])), stage_count - 1)
         lives[storage] = birth, last
-        for wave in (birth, last):
-            waves[wave][0].bindings.append(Binding(storage, 0, storage.count, True))
-    plan = plan_memory(waves, 30_000)
+        for stage in (birth, last):
+            stages[stage][0].bindings.append(Binding(storage, 0, storage.count, True))
+    plan = plan_memory(stages, 30_000)
     assert plan.peak_live_bytes <= sum(plan.arenas) <= 1.25 * plan.peak_live_bytes
     assert max(plan.arenas) <= 30_000
     for one, other in combinations(lives, 2):

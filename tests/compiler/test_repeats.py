@@ -7,7 +7,7 @@ from harness import check, rand, record, to_array
 
 import vkdelegate
 from vkdelegate.compiler import repeats
-from vkdelegate.ir.form import LOAD, Instruction, View, shared_form
+from vkdelegate.ir.chain_code import LOAD, Instruction, View, shared_code
 
 
 @pytest.mark.parametrize("half", [False, True])
@@ -45,17 +45,17 @@ def test_each_layer_packs_its_own_weight():
 def test_each_layer_reports_its_own_bad_index():
     table, good = rand(4, 4), torch.tensor([1, 2])
     delegate = record(lambda a, b: (F.embedding(a, table), F.embedding(b, table)), [good, good + 1])
-    nodes = delegate._lowering._nodes
+    nodes = delegate.graph.nodes
     for node, layer in zip(nodes, ("first", "second"), strict=True):
         object.__setattr__(node, "layer", layer)
     with pytest.raises(vkdelegate.Error, match="in second"):
         delegate.run([to_array(good), to_array(good + 5)])
 
 
-def test_a_damaged_file_leaves_no_form_for_a_sound_one():
-    def form(offset):
-        return shared_form((7, 3), 0, (Instruction(LOAD, True, (), View(0, offset, (3, 1))),))
+def test_a_damaged_file_leaves_no_code_for_a_sound_one():
+    def code(offset):
+        return shared_code((7, 3), 0, (Instruction(LOAD, True, (), View(0, offset, (3, 1))),))
 
     with pytest.raises(TypeError):
-        form(12345.0)
-    assert type(form(12345).loads[0].offset) is int
+        code(12345.0)
+    assert type(code(12345).loads[0].offset) is int

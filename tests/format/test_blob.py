@@ -1,15 +1,13 @@
 import json
 import math
 import random
-import shutil
 import struct
-import subprocess
-import sys
 import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from flatbuffer_tools import flatc
 
 from vkdelegate.errors import FormatError
 from vkdelegate.format import blob_layout as layout
@@ -44,11 +42,6 @@ def sample():
 
 def sealed(body):
     return layout.HEADER.pack(layout.MAGIC, 1, len(body), zlib.crc32(body)) + bytes(body)
-
-
-def flatc(*arguments, cwd):
-    program = shutil.which("flatc", path=Path(sys.executable).parent) or "flatc"
-    subprocess.run([program, *map(str, arguments)], cwd=cwd, check=True)
 
 
 def test_a_graph_survives_the_round_trip():

@@ -16,7 +16,7 @@ from pte_files import lower, module, ramp
 import vkdelegate
 from vkdelegate.api.model_file import ModelFile
 from vkdelegate.api.signature import Signature
-from vkdelegate.format import flatbuffer, pte, tree
+from vkdelegate.format import flatbuffer, pte, pte_reader, tree
 from vkdelegate.format.source import Source
 
 
@@ -46,7 +46,7 @@ def external(tmp_path_factory):
 
 
 def test_the_reader_sees_what_executorch_wrote(portable):
-    program = pte.read_program(Source(portable.buffer))
+    program = pte_reader.read_program(Source(portable.buffer))
     assert program.methods["facts"].values == [1, 2.5, True, "text"]
     method, plan = program.methods["forward"], portable.executorch_program.execution_plan[0]
     assert (list(method.inputs), list(method.outputs)) == (plan.inputs, plan.outputs)
@@ -64,13 +64,16 @@ def test_the_reader_sees_what_executorch_wrote(portable):
 
 def test_a_data_file_holds_the_external_constants(external):
     model, data = external
-    values = pte.read_program(Source(model)).methods["forward"].values
+    values = pte_reader.read_program(Source(model)).methods["forward"].values
     assert "weight" in {v.name for v in values if isinstance(v, pte.Tensor) and v.external}
-    assert pte.read_data(Source(data))["weight"] == (ramp(2, 3) * 2).numpy().tobytes()
+    assert pte_reader.read_data(Source(data))["weight"] == (ramp(2, 3) * 2).numpy().tobytes()
 
 
 def test_every_truncation_is_refused(portable, external):
-    for read, data in [(pte.read_program, portable.buffer), (pte.read_data, external[1])]:
+    for read, data in [
+        (pte_reader.read_program, portable.buffer),
+        (pte_reader.read_data, external[1]),
+    ]:
         for size in range(0, len(data), 3):
             with pytest.raises(vkdelegate.FormatError):
                 read(Source(data[:size]))
@@ -84,7 +87,7 @@ def test_mutations_raise_only_our_errors(portable, external):
 
     generator = random.Random(0)
     samples = [(read_all, portable.buffer), (read_all, lower(exported()).buffer)]
-    samples.append((lambda data: pte.read_data(Source(data)), external[1]))
+    samples.append((lambda data: pte_reader.read_data(Source(data)), external[1]))
     for read, original in samples:
         accepted = 0
         for _ in range(500):

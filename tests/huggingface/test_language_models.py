@@ -16,6 +16,7 @@ from language_models import (
 
 import vkdelegate
 from vkdelegate.api.generation import sample
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.backend.operators import attend
 
 
@@ -46,21 +47,21 @@ def test_long_prompts_are_read_in_parts_and_a_full_cache_is_an_error(llama):
 
 def test_prompts_of_any_length_need_few_plans(llama):
     with vkdelegate.load(llama[1]) as loaded:
-        with loaded._loaded.watching() as calls:
+        with Inspector(loaded).watching() as calls:
             for length in (1, 3, 6, 7):
                 assert_continues_like(llama[0], loaded, PROMPT[:length], 1)
-        assert {inputs[0].shape[1] for _, inputs in calls if inputs} == {1, 2, 4}
+        assert {call.inputs[0].shape[1] for call in calls if call.inputs} == {1, 2, 4}
         with pytest.raises(vkdelegate.InputError, match="context of 300"):
             next(vkdelegate.generate(loaded, [1] * 600, 1))
 
 
 def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama, many_bindings):
     with vkdelegate.load(llama[1]) as loaded:
-        delegate = loaded._method._shortcut.delegate
-        inputs = loaded._method._shortcut.arguments([np.array([[1]]), np.array([0])])
-        waves = [[node.kernel for node in wave] for wave in delegate.plan(inputs).graph.waves]
-    first, second = (at for at, wave in enumerate(waves) if "attention_cached" in wave[0])
-    assert [len(wave) for wave in waves[first:second]] == [1] * 5, waves
+        with Inspector(loaded).watching() as calls:
+            loaded(np.array([[1]]), np.array([0]))
+        stages = [[each.kernel for each in stage] for stage in calls[0].executable.stages]
+    first, second = (at for at, stage in enumerate(stages) if "attention_cached" in stage[0])
+    assert [len(stage) for stage in stages[first:second]] == [1] * 5, stages
 
 
 def test_one_nan_among_the_logits_gives_no_token(llama):
@@ -133,8 +134,8 @@ def test_sampling_follows_the_probabilities(temperature, top_p, counts):
     ("queries", "width", "capacity", "start", "window"),
     [(1, 64, 2100, 1500, None), (1, 20, 2100, 0, None), (1, 128, 400, 399, 300), (3, 8, 9, 6, 4)],
 )
-def test_attention_to_a_cache(queries, width, capacity, start, window, level, restrict):
-    restrict(cores=64)
+def test_attention_to_a_cache(queries, width, capacity, start, window, level, retune):
+    retune(cores=64)
     query, key, value = (rand(2, heads, queries, width) for heads in (4, 2, 2))
     cache = rand(2, 2, 2, capacity, width)
     cache[:, :, :, start:] = torch.nan  # what is not filled must not be read

@@ -22,9 +22,10 @@ from torch.utils import _pytree as pytree
 from torchao import quantization as ao
 
 import vkdelegate
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model_file import ModelFile
 from vkdelegate.compiler.footprint import footprint
-from vkdelegate.format import pte
+from vkdelegate.format import pte, pte_reader
 from vkdelegate.format.source import Source
 from vkdelegate.importer import wire
 from vkdelegate.importer.kernel_calls import functional_name
@@ -42,7 +43,7 @@ def theirs(model, *inputs, dynamic_shapes=None, block=None, **options):
 
 
 def operators(data):
-    calls = pte.read_program(Source(data)).methods["forward"].instructions
+    calls = pte_reader.read_program(Source(data)).methods["forward"].instructions
     blobs = [wire.read_blob(call.blob) for call in calls if isinstance(call, pte.DelegateCall)]
     return {call.op for blob in blobs for call in blob.calls}
 
@@ -51,12 +52,12 @@ def check(data, model, *calls, tolerance=1e-5):
     """Compares with eager over the calls in turn. Returns the kernels of the last one."""
     with vkdelegate.load(data) as loaded:
         for inputs in calls:
-            with loaded._loaded.watching() as made:
+            with Inspector(loaded).watching() as made:
                 found = pytree.tree_leaves(loaded(*inputs))
             for actual, expected in zip(found, pytree.tree_leaves(model(*inputs)), strict=True):
                 assert_matches(actual, expected, tolerance)
-        ((delegate, given),) = made
-        return [node.kernel for node in delegate.plan(given).graph.nodes]
+        (call,) = made
+        return [dispatch.kernel for dispatch in call.executable.dispatches]
 
 
 @pytest.fixture(scope="module")
@@ -251,7 +252,7 @@ def test_out_forms_have_the_arguments_of_their_operators():
 
 def test_damage_raises_only_our_errors(convolutional):
     original = convolutional[2]
-    blob = pte.read_program(Source(original)).methods["forward"].instructions[0].blob
+    blob = pte_reader.read_program(Source(original)).methods["forward"].instructions[0].blob
     start, generator, accepted = original.index(blob), random.Random(0), 0
     for _ in range(400):
         data = bytearray(original)

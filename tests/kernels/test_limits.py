@@ -31,7 +31,7 @@ def test_tensors_larger_than_a_binding(restrict, case):
     restrict(max_binding_bytes=8192)
     function, *inputs = LARGER_THAN_A_BINDING[case]()
     check(function, *inputs)
-    graph = record(function, inputs).plan([to_array(each) for each in inputs]).graph
+    graph = record(function, inputs).compute_graph([to_array(each) for each in inputs])
     assert max(storage.byte_size for storage in graph.storages) > 8192
     assert max(each.end - each.start for node in graph.nodes for each in node.bindings) <= 8192
 

@@ -111,7 +111,7 @@ def test_a_constant_mask_that_hides_nothing_is_dropped(many_bindings):
     def reads_the_mask():
         delegate = record(lambda *each: attention(*each, mask), inputs)
         check(lambda *each: attention(*each, mask), *inputs)
-        nodes = delegate.plan([each.numpy() for each in inputs]).graph.nodes
+        nodes = delegate.compute_graph([each.numpy() for each in inputs]).nodes
         return any(node.step.constants.get("MASKED") for node in nodes)
 
     assert not reads_the_mask()

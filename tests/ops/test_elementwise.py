@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from harness import check, dtype_of, rand, record, to_array, to_tensor
 
 import vkdelegate
+from vkdelegate.compiler.linking import link_chains
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.tensor import Storage, Tensor
 from vkdelegate.ops.promotion import result_type
@@ -211,11 +212,12 @@ def test_rounding_to_half_is_exact_at_and_around_every_tie(stored, level):
 
 def test_only_a_rounding_that_is_stored_is_left_to_the_device():
     x = rand(8)
-    plan = record(lambda x: (x.half().float() * 3).half(), [x]).plan([x.numpy()])
+    graph = record(lambda x: (x.half().float() * 3).half(), [x]).compute_graph([x.numpy()])
+    linked = link_chains(graph.nodes[0].step, graph.target.features).linked
     calls = [
         function
-        for routine in plan.graph.nodes[0].pipeline_key.program._routines.values()
-        for function, _ in routine.statements
+        for body in linked._stub_bodies.values()
+        for function, _ in body.statements
         if "round" in function
     ]
     assert calls == ["float_round_to_float16"] * 8 + ["round_for_packing"] * 4

@@ -1,7 +1,6 @@
 """Element-wise operators, reductions, scans and sorts on drawn shapes, strides and types."""
 
 import operator
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -82,7 +81,7 @@ def test_scans_and_sorts(seed):
 @pytest.fixture
 def small_bindings(baseline, monkeypatch):
     device = open_device()
-    monkeypatch.setattr(device, "features", replace(device.features, max_binding_bytes=8192))
+    monkeypatch.setattr(device, "target", device.target.with_features(max_binding_bytes=8192))
 
 
 def test_a_row_that_exceeds_a_binding(small_bindings):

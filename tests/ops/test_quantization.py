@@ -11,6 +11,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import vkdelegate
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.backend.mxfp4 import dequantize_mxfp4
 from vkdelegate.format.dtypes import DType
 from vkdelegate.vk.device import open_device
@@ -21,10 +22,10 @@ ROWS = {0: torch.export.Dim("rows", max=64)}
 
 def kernels_of(exported, *inputs):
     with exported.load() as loaded:
-        with loaded._loaded.watching() as calls:
+        with Inspector(loaded).watching() as calls:
             loaded(*inputs)
-        ((delegate, arguments),) = calls
-        return [node.kernel for node in delegate.plan(arguments).graph.nodes]
+        (call,) = calls
+        return [dispatch.kernel for dispatch in call.executable.dispatches]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_int8_products_are_exact(level):
     a, b = (torch.randint(-128, 128, size, dtype=torch.int8) for size in ((654, 321), (321, 234)))
     a[0], b[:, 0] = -128, -128
     assert torch.equal(torch._int_mm(a, b), a.int() @ b.int())
-    features = open_device().features
+    features = open_device().target.features
     variant = ".cooperative" if features.int8_fragment else ".dot" * features.packed_dot
     assert f"gemm_integer{variant}" in check(torch._int_mm, a, b)
 

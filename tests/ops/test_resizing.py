@@ -5,8 +5,8 @@ from harness import check, rand
 from layouts import FLOATS, channels_last, check_strided, draw_shape, seeds
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.features import Features
 from vkdelegate.ops.table import apply
 
 
@@ -115,7 +115,7 @@ def test_grid_sample_far_outside(padding):
     ],
 )
 def test_images_stay_channels_last(name, arguments):
-    builder = Builder(Features())
+    builder = Builder(Target())
     x = builder.empty((2, 8, 4, 4), DType.FLOAT32, order=(0, 2, 3, 1))
     (result,) = apply(builder, f"aten.{name}", (x, *arguments))
     assert result.order == x.order

@@ -6,10 +6,10 @@ from harness import check, rand
 from layouts import check_rejects, check_strided, draw_shape, each_type, indices, seeds
 
 import vkdelegate
+from vkdelegate.compiler.fusion import fuse
 from vkdelegate.format.dtypes import DType
-from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.fusion import fuse
+from vkdelegate.format.target import Target
+from vkdelegate.ir.builder import Builder, CallContext
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.ops.table import apply
 
@@ -157,7 +157,6 @@ class Cache(torch.nn.Module):
 
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_cache_write_is_one_small_dispatch(count):
-    builder = Builder(Features(max_buffers=8))
     cache, positions, keys = (
         Tensor(Storage(dtype, prod(shape), Place.STATE), dtype, shape)
         for dtype, shape in [
@@ -166,11 +165,11 @@ def test_a_cache_write_is_one_small_dispatch(count):
             (DType.FLOAT32, (1, 2, count, 8)),
         ]
     )
-    builder.expendable = cache
+    builder = Builder(Target().with_features(max_buffers=8), context=CallContext(expendable=cache))
     assert (
         apply(builder, "aten.index_put", (cache, (None, None, positions), keys, False))[0] is cache
     )
-    (step,) = fuse(builder.steps, builder.features)
+    (step,) = fuse(builder.work.steps, builder.target)
     assert prod(step.sink.shape) == keys.numel
 
 

@@ -16,8 +16,8 @@ from torch import nn
 import vkdelegate
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.features import Features
 from vkdelegate.ir.tensor import Place, Storage, Tensor
 from vkdelegate.ops.table import apply
 from vkdelegate.runtime import progress
@@ -62,12 +62,12 @@ def test_one_weight_of_6_gib_is_reached_through_windows():
     def tensor(dtype, place, rows, columns):
         return Tensor(Storage(dtype, rows * columns, place), dtype, (rows, columns))
 
-    builder = Builder(Features(max_binding_bytes=1 << 31))
+    builder = Builder(Target().with_features(max_binding_bytes=1 << 31))
     table = tensor(DType.INT8, Place.WEIGHT, 3 << 20, 2048)
     ids = tensor(DType.INT64, Place.CALLER, 1, 5)
     (rows,) = apply(builder, "aten.embedding", (table, ids, -1, False, False))
     builder.write(tensor(DType.INT8, Place.CALLER, 5, 2048), rows.select(0, 0))
-    nodes = ComputeGraph(builder.features, builder.steps).nodes
+    nodes = ComputeGraph(builder.target, builder.work).nodes
     spans = sorted(each[1:3] for n in nodes for each in n.bindings if each[0] is table.storage)
     starts, ends = zip(*spans)
     assert (*starts, 6 << 30) == (0, *ends)

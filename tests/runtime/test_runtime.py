@@ -5,6 +5,7 @@ from harness import check, rand, record, to_array
 from torch import nn
 
 import vkdelegate
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.compiler import compute_graph
 from vkdelegate.format.dtypes import DType
 from vkdelegate.glsl import build
@@ -56,7 +57,7 @@ def test_activations_share_memory():
         return x
 
     x = rand(64, 32)
-    memory = record(residual, [x]).plan([to_array(x)]).graph.memory
+    memory = record(residual, [x]).compute_graph([to_array(x)]).memory
     assert sum(memory.arenas) <= 1.25 * memory.peak_live_bytes
     assert sum(memory.arenas) < sum(storage.byte_size for storage in memory.places) / 3
 
@@ -74,7 +75,7 @@ def test_device_tensors_are_not_changed_by_later_calls():
 def test_profile_names_each_dispatch():
     x = rand(8, 16)
     timings = record(nn.Linear(16, 16), [x]).profile([to_array(x)], repeats=2)
-    assert timings[-1].node.step.layer == "aten.linear"
+    assert timings[-1].dispatch.layer == "aten.linear"
     assert all(timing.seconds > 0 for timing in timings)
 
 
@@ -120,7 +121,7 @@ def test_an_unknown_device_lists_the_known(selector):
 
 def test_validation_sees_a_missing_barrier(monkeypatch):
     """Proves that the check behind every other test can fail."""
-    monkeypatch.setattr(compute_graph, "schedule", lambda nodes: [nodes])
+    monkeypatch.setattr(compute_graph, "schedule", lambda nodes, tuning: [nodes])
     x = rand(8, 16)
     record(nn.Linear(16, 16), [x]).run([to_array(x)])
     messages = instance.validation_messages.copy()
@@ -135,14 +136,14 @@ def test_a_small_model_grows_once_so_that_its_recordings_last():
 
     sizes = [{0: torch.export.Dim("rows", max=4096)}]
     model = vkdelegate.load(vkdelegate.export(Rows(), rand(4, 8), dynamic_shapes=sizes))
-    with model._loaded.watching() as calls:
+    with Inspector(model).watching() as calls:
         for rows in (4, 64, 512, 4096):
             model(rand(rows, 8))
-    plans = calls[0][0]._plans.values()
+    plans = calls[0].delegate._plans.values()
     assert [len(plan.recordings) for plan in plans] == [0, 1, 1, 1]
 
 
-def test_chains_that_differ_only_in_how_far_they_gather_do_not_share_a_routine():
+def test_chains_that_differ_only_in_how_far_they_gather_do_not_share_a_shader():
     for length in (10, 1000):
         check(lambda x: x.topk(3), torch.arange(float(length)))
 

@@ -3,7 +3,6 @@
 import signal
 import threading
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from harness import check, rand, record, to_array
 import vkdelegate
 from scripts.stress import stored
 from scripts.stress.driver import intercepted
-from vkdelegate.compiler import submissions
 from vkdelegate.vk import disk_cache, instance
 from vkdelegate.vk.api import lib, vk
 from vkdelegate.vk.device import open_device
@@ -48,7 +46,7 @@ def packed_weight():
     delegate = record(lambda x: torch.conv1d(x, weight, groups=2), [torch.from_numpy(x)])
     (result,) = delegate.run([x], on_device=True)
     np.testing.assert_array_equal(result.numpy(), 2 * x)
-    assert delegate._weights.prepacks.steps
+    assert delegate.plan([x], on_device=True).executable.prepacks
 
 
 def stateful_model():
@@ -156,16 +154,15 @@ def test_out_of_memory_says_how_much_and_frees_what_it_took(driver):
     SMALL.assert_answers(SMALL.load())
 
 
-def test_long_work_is_split_and_queued_ahead(driver, monkeypatch):
-    monkeypatch.setattr(submissions, "_WORK_PER_CORE_AND_SUBMISSION", 2e4)
-    open_device().features = replace(open_device().features, cores=4)
+def test_long_work_is_split_and_queued_ahead(driver, retune):
+    retune(cores=4, work_per_core_and_submission=2e4)
     function, inputs = lambda a, b: (a @ b).softmax(1), [rand(130, 16), rand(16, 70)]
     check(function, *inputs)
     delegate, arrays = record(function, inputs), [to_array(each) for each in inputs]
     delegate.run(arrays)
     driver.calls = []
     delegate.run(arrays)
-    assert driver.calls.count("vkQueueSubmit") > 2 * len(delegate.plan(arrays).graph.nodes)
+    assert driver.calls.count("vkQueueSubmit") > 2 * len(delegate.compute_graph(arrays).nodes)
     assert driver.calls[:3] == ["vkQueueSubmit"] * 3
 
 

@@ -77,7 +77,7 @@ class Interpreter:
             else:
                 calls.append(Action(None, call.args[1:2], call.args[:1]))
         written = {action.outputs[0] for action in calls if action.delegate is None}
-        self.actions = list(_with_shared_addresses(method, calls, written))
+        self.actions = list(_actions_and_views(method, calls, written))
 
         self._initial = {
             index: _initial_value(method.values[index], named_data, is_buffer=index in written)
@@ -124,31 +124,28 @@ class Interpreter:
         return outputs
 
 
-def _with_shared_addresses(
+def _actions_and_views(
     method: pte.Method, calls: list[Action], written: set[int]
 ) -> Iterator[Action]:
-    """ExecuTorch makes no call for a view of fixed shape: it gives it the address of its base."""
-    tensors = {
-        index: value
-        for index, value in enumerate(method.values)
-        if isinstance(value, pte.Tensor) and value.arena is not None and all(value.shape)
+    tensors = {i: value for i, value in enumerate(method.values) if isinstance(value, pte.Tensor)}
+    buffers = {
+        (value.arena, value.offset): index
+        for index, value in reversed(tensors.items())
+        if value.arena is not None
+        and all(value.shape)
+        and (index in written or value.name or value.data)
     }
-    places = {index: (value.arena, value.offset) for index, value in tensors.items()}
-    buffers = [i for i, value in tensors.items() if i in written or value.name or value.data]
-    occupants = {places[index]: index for index in reversed(buffers)}
-    made = set(occupants.values())
-    start, end = Action(None, (), method.inputs), Action(None, method.outputs, ())
-    for action in (start, *calls, end):
-        for index in action.inputs:
-            if index not in made and index in places and places[index] in occupants:
-                if tensors[index].dtype != tensors[occupants[places[index]]].dtype:
+    addresses = pte.Addresses(method)
+    addresses.fill([*buffers.values(), *method.inputs])
+    for action in (*calls, None):
+        for index in action.inputs if action else method.outputs:
+            if (base := addresses.base_of(index)) is not None:
+                if tensors[index].dtype != tensors[base].dtype:
                     raise _damaged("it views a tensor as one of another type")
-                made.add(index)
-                yield Action(None, (occupants[places[index]],), (index,), tensors[index].shape)
-        if action is not start and action is not end:
+                yield Action(None, (base,), (index,), tensors[index].shape)
+        if action:
             yield action
-        made.update(action.outputs)
-        occupants |= {places[index]: index for index in action.outputs if index in places}
+            addresses.fill(action.outputs)
 
 
 def _view(base: Any, shape: tuple[int, ...]) -> Any:

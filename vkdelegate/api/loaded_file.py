@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from vkdelegate.api.interpreter import Interpreter, foreign_operators
@@ -13,17 +13,24 @@ from vkdelegate.api.signature import Signature
 from vkdelegate.errors import closed_error
 from vkdelegate.format import pte
 from vkdelegate.format.graph import Graph
+from vkdelegate.format.target import Target
 
 if TYPE_CHECKING:
     from vkdelegate.api.executorch_runner import NativeProgram
-    from vkdelegate.runtime.delegate import Delegate
+    from vkdelegate.runtime.weights import SharedWeights
 
 
 class LoadedFile:
     """Methods are loaded when first asked for. The GPU's modules are imported only here, because
     importing them fails without a Vulkan loader."""
 
-    def __init__(self, file: ModelFile, selector: int | str | None) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        selector: int | str | None,
+        shared: SharedWeights | None = None,
+        target: Target | None = None,
+    ) -> None:
         from vkdelegate.runtime.weights import Weights
         from vkdelegate.vk.device import open_device
 
@@ -33,10 +40,10 @@ class LoadedFile:
         self._methods: dict[str, LoadedMethod] = {}
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
-        self._weights = Weights(self.device, file.named_data)
-        self._lock = self._weights.lock
+        self.weights = Weights(self.device, file.named_data, target, shared)
+        self._lock = self.weights.lock
         self._cleanup = ExitStack()
-        self._cleanup.callback(self._weights.close)
+        self._cleanup.callback(self.weights.close)
 
     @property
     def file(self) -> ModelFile:
@@ -59,22 +66,12 @@ class LoadedFile:
                 self._cleanup.callback(self._methods[plan.name].close)
             return self._methods[plan.name]
 
-    @contextmanager
-    def watching(self) -> Iterator[list[tuple[Delegate, list[Any]]]]:
-        """Collects each delegate call that is made inside, with a copy of its inputs."""
-        with self._lock:
-            self._weights.calls = []
-            try:
-                yield self._weights.calls
-            finally:
-                self._weights.calls = None
-
     def reset_state(self) -> None:
         self.device.check()
         with self._lock:
             if self._file is None:
                 raise closed_error()
-            self._weights.reset_state()
+            self.weights.reset_state()
             self._buffers.clear()
             if self._native is not None:
                 self._native.reset_state()
@@ -95,7 +92,7 @@ class LoadedFile:
         with ExitStack() as made:
             delegates = {}
             for position, graph in graphs.items():
-                delegates[position] = Delegate(graph, self._weights)
+                delegates[position] = Delegate(graph, self.weights)
                 made.callback(delegates[position].close)
                 delegates[position].prepare()
             runner = Interpreter(plan, graphs, delegates, self.file.named_data, self._buffers)
@@ -113,6 +110,6 @@ class LoadedFile:
         from vkdelegate.api.executorch_runner import NativeProgram
 
         if self._native is None:
-            self._native = NativeProgram(self.file, self._weights)
+            self._native = NativeProgram(self.file, self.weights)
             self._cleanup.callback(self._native.close)
         return self._native

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vkdelegate.api.loaded_file import LoadedFile
 from vkdelegate.api.method import LoadedMethod, to_device
 from vkdelegate.api.model_file import ModelFile
 from vkdelegate.errors import only_our_errors, plain
 from vkdelegate.format.source import PathOrBytes
+from vkdelegate.format.target import Target
 from vkdelegate.runtime.device_tensor import DeviceTensor
+
+if TYPE_CHECKING:
+    from vkdelegate.runtime.weights import SharedWeights
 
 
 @only_our_errors("loading the model")
@@ -41,8 +45,15 @@ def load(
 load.__module__ = "vkdelegate"  # pickles name it, and only the public name is sure to stay
 
 
-def open_model(file: ModelFile, device: int | str | None, method: str | None) -> Model:
-    loaded = LoadedFile(file, device)
+def open_model(
+    file: ModelFile,
+    device: int | str | None,
+    method: str | None,
+    shared: SharedWeights | None = None,
+    target: Target | None = None,
+) -> Model:
+    """`target` replaces the device's own, and may ask for no feature that the device lacks."""
+    loaded = LoadedFile(file, device, shared, target)
     try:
         return Model(loaded, loaded.method(method))
     except BaseException:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from vkdelegate.api.signature import CheckedMethod
 from vkdelegate.errors import Error, FormatError, InputError
-from vkdelegate.format import blob, bundle, pte, size_checks
+from vkdelegate.format import blob, bundle, pte, pte_reader, size_checks
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.source import PathOrBytes, Source
 from vkdelegate.importer import wire
@@ -53,7 +53,7 @@ class ModelFile:
         self._verifies = verify_weights
         self.source = Source(model)
         self.test_cases = bundle.unpack(self.source)
-        program = pte.read_program(self.source)
+        program = pte_reader.read_program(self.source)
         self.methods = program.methods
         for name, checks in size_checks.read(program).items():
             self.methods[name] = CheckedMethod(**vars(self.methods[name]), size_checks=checks)
@@ -140,14 +140,14 @@ class ModelFile:
 
     def _add_data(self, given: PathOrBytes) -> None:
         source = Source(given)
-        self.named_data.add(source, pte.read_data(source))
+        self.named_data.add(source, pte_reader.read_data(source))
         self.data_sources.append(source)
 
 
 def _check_layouts(source: Source, tensors: list[pte.Tensor]) -> None:
     """ExecuTorch's own constants go by name, so another model's may seem to fit."""
     source.check_unchanged()
-    layouts = pte.read_layouts(source)
+    layouts = pte_reader.read_layouts(source)
     for tensor in tensors:
         expected = tensor.dtype, tensor.shape, tensor.dim_order
         if layouts.get(tensor.name, expected) != expected:

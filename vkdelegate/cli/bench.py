@@ -14,6 +14,7 @@ from time import perf_counter
 
 import numpy as np
 
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.cli import inputs
 from vkdelegate.cli.terminal import byte_size, print_table
 from vkdelegate.errors import plain
@@ -36,7 +37,8 @@ def execute(options: argparse.Namespace) -> None:
     start = perf_counter()
     with inputs.load_model(options) as model:
         load_ms = (perf_counter() - start) * 1e3
-        signature = model._method.signature
+        inspector = Inspector(model)
+        signature = inspector.signature
         given = inputs.choose_inputs(options, signature)
         values = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
         args, kwargs = signature.arguments(values)
@@ -47,7 +49,7 @@ def execute(options: argparse.Namespace) -> None:
         (first_ms,) = repeat(call, 0)
         repeat(call, options.seconds / 2)  # an idle GPU clocks down, so warming up goes by time
         times = repeat(call, options.seconds)
-        memory_bytes = model._loaded.device.memory.used_bytes
+        memory_bytes = inspector.device_bytes
 
     latency = {name: float(np.percentile(times, rank)) for name, rank in _PERCENTILES.items()}
     if options.json:

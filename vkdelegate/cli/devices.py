@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import DeviceError
+from vkdelegate.format.target import Quirk
 
 if TYPE_CHECKING:
     from vkdelegate.vk.physical import PhysicalDevice
@@ -46,7 +47,7 @@ def _show(devices: list[PhysicalDevice], chosen: int | None, as_json: bool) -> N
         (
             f"{device.index}{'*' if device.index == chosen else ''}",
             *(device.name, device.kind, f"{device.memory_bytes / 2**30:.1f} GiB"),
-            "x".join(map(str, device.features.fragment or ["no"])),
+            "x".join(map(str, _flat_features(device)["fragment"] or ["no"])),
             *(device.api_version, device.driver),
         )
         for device in devices
@@ -58,5 +59,14 @@ def _details(device: PhysicalDevice, chosen: int | None) -> dict[str, Any]:
     return {
         **{name: getattr(device, name) for name in _FIELDS},
         "default": device.index == chosen,
-        "features": dataclasses.asdict(device.features),
+        "features": _flat_features(device),
+        "target": json.loads(device.target.to_json()),
     }
+
+
+def _flat_features(device: PhysicalDevice) -> dict[str, Any]:
+    target = device.target
+    names = [each.name for each in dataclasses.fields(target.features)]
+    quirks = {quirk.value: quirk in target.quirks for quirk in Quirk}
+    features = dict(zip(names, dataclasses.astuple(target.features)))
+    return features | quirks | {"cores": target.tuning.cores}

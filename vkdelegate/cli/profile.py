@@ -13,20 +13,19 @@ import json
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.cli import array_files, bench, inputs
 from vkdelegate.cli.terminal import print_table
 from vkdelegate.errors import Error, plain
-
-if TYPE_CHECKING:
-    from vkdelegate.compiler.nodes import DispatchNode
+from vkdelegate.format.executable import Dispatch
 
 _WARM_UP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class Measured:
     layer: str
     kernel: str
     microseconds: float
@@ -44,17 +43,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> None:
     with inputs.load_model(options) as model:
-        method = model._method
-        values = inputs.choose_inputs(options, method.signature)
-        with model._loaded.watching() as calls:
-            method.run(values)
+        inspector = Inspector(model)
+        name, values = inspector.signature.name, inputs.choose_inputs(options, inspector.signature)
+        with inspector.watching() as calls:
+            inspector.run(values)
         if not calls:
-            raise Error(f"{method.signature.name} runs nothing on the GPU. See `inspect`.")
-        bench.repeat(lambda: method.run(values), _WARM_UP_SECONDS)
+            raise Error(f"{name} runs nothing on the GPU. See `inspect`.")
+        bench.repeat(lambda: inspector.run(values), _WARM_UP_SECONDS)
         dispatches = [
-            Dispatch(node.step.layer, node.kernel, seconds * 1e6, node.step.flops, _bytes(node))
-            for delegate, arguments in calls
-            for node, seconds in delegate.profile(arguments, repeats=options.repeats)
+            Measured(each.layer, each.kernel, seconds * 1e6, each.flops, _bytes(each))
+            for call in calls
+            for each, seconds in call.profile(options.repeats)
         ]
     if options.trace:
         trace = json.dumps(_trace(model.device, dispatches)).encode()
@@ -62,7 +61,7 @@ def execute(options: argparse.Namespace) -> None:
     if options.json:
         report = {
             "device": model.device,
-            "method": method.signature.name,
+            "method": name,
             "layers": _totals(dispatches, "layer"),
             "kernels": _totals(dispatches, "kernel"),
             "dispatches": [asdict(each) for each in dispatches],
@@ -71,7 +70,7 @@ def execute(options: argparse.Namespace) -> None:
         return
     total = sum(each.microseconds for each in dispatches)
     summary = f"{len(dispatches)} dispatches take {total / 1e3:.3f} ms when each runs alone"
-    print(plain(f"{method.signature.name} on {model.device}: {summary}"))
+    print(plain(f"{name} on {model.device}: {summary}"))
     for key in ("layer", "kernel"):
         print()
         _print_totals(key, _totals(dispatches, key), total, options.top)
@@ -79,12 +78,12 @@ def execute(options: argparse.Namespace) -> None:
         print(plain(f"Wrote {options.trace}"))
 
 
-def _bytes(node: DispatchNode) -> int:
+def _bytes(dispatch: Dispatch) -> int:
     """The memory that a dispatch can reach. A lookup in a table counts the whole table."""
-    return sum(binding.end - binding.start for binding in set(node.bindings))
+    return sum(size for _, _, size in set(dispatch.bindings))
 
 
-def _totals(dispatches: list[Dispatch], key: str) -> list[dict[str, Any]]:
+def _totals(dispatches: list[Measured], key: str) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for each in dispatches:
         groups[getattr(each, key)].append(each)
@@ -113,7 +112,7 @@ def _print_totals(key: str, totals: list[dict[str, Any]], whole: float, top: int
         print(f"... and {len(totals) - top} more; see --top")
 
 
-def _trace(device: str, dispatches: list[Dispatch]) -> dict[str, Any]:
+def _trace(device: str, dispatches: list[Measured]) -> dict[str, Any]:
     """The Trace Event Format, with the dispatches laid end to end."""
     track = {"pid": 1, "tid": 1}
     events = [{"ph": "M", "name": "thread_name", "args": {"name": device}, **track}]

@@ -19,6 +19,7 @@ from typing import Any
 
 import numpy as np
 
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.loaded_file import LoadedFile
 from vkdelegate.api.model import open_model
 from vkdelegate.api.model_file import ModelFile
@@ -52,14 +53,14 @@ def execute(options: argparse.Namespace) -> None:
 
 def _run_once(file: ModelFile, options: argparse.Namespace) -> None:
     with open_model(file, options.device, options.method) as model:
-        method = model._method
-        signature = method.signature
+        inspector = Inspector(model)
+        signature = inspector.signature
         seed = None if inputs.input_words(options) or not signature.inputs else options.seed
         values = inputs.choose_inputs(options, signature)
         if options.output:
             array_files.check_output_path(options.output, len(signature.outputs))
         start = time.perf_counter()
-        results = method.run(values)
+        results = inspector.run(values)
         milliseconds = (time.perf_counter() - start) * 1e3
 
     arrays: dict[str, Array] = {}

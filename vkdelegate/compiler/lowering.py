@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
+from vkdelegate.compiler import rewrites
 from vkdelegate.compiler.bounds import Sizes, check_result
-from vkdelegate.compiler.checks import BoundedBuilder, as_error, check_shape
+from vkdelegate.compiler.checks import as_error
 from vkdelegate.compiler.repeats import Repeats
-from vkdelegate.compiler.rewrites.attention import AttentionMatcher
-from vkdelegate.compiler.rewrites.norms import recognize_norms
-from vkdelegate.compiler.rewrites.projections import merge_projections
+from vkdelegate.compiler.rewrites.matching import rewrite
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role
-from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.format.target import Target
+from vkdelegate.ir.builder import Builder, CallContext, Work
+from vkdelegate.ir.tensor import Place, Storage, Tensor, check_shape
 from vkdelegate.kernels.pointwise import copy_words
 from vkdelegate.ops import OPERATORS
 
@@ -27,45 +27,57 @@ Lowered: TypeAlias = "Tensor | int | float | bool"
 class Lowering:
     """Holds what does not depend on the inputs' shapes."""
 
-    def __init__(self, graph: Graph, resident: dict[int, Tensor], features: Features) -> None:
+    def __init__(self, graph: Graph, resident: dict[int, Tensor], target: Target) -> None:
         """`resident` has a tensor for each constant and each piece of state."""
         if unknown := sorted({node.op for node in graph.nodes} - OPERATORS.keys()):
             raise UnsupportedError(
                 f"This release of vkdelegate lacks the operators {', '.join(unknown)}. Upgrade it."
             )
-        self._graph, self._resident = graph, resident
+        self._resident, self._target = resident, target
         try:
-            self._nodes = merge_projections(recognize_norms(graph), resident, features)
+            self._graph = rewrite(
+                graph,
+                rewrites.fuse_rms_norm,
+                partial(rewrites.merge_linears, target.features.max_binding_bytes),
+                rewrites.fuse_attention,
+                rewrites.fuse_operands,
+            )
         except Exception as error:
             raise as_error(error, "the model's graph") from error
         uses = Counter(index for node in graph.nodes for index in node.inputs())
         uses.update([*graph.outputs, *(new for _, new in graph.updates)])
-        self._wanted = [[uses[index] > 0 for index in node.outputs] for node in self._nodes]
-        self._replaced = {new: state for state, new in graph.updates if uses[state] == 1}
+        replaced = {new: resident[state] for state, new in graph.updates if uses[state] == 1}
+        self._contexts = [
+            CallContext(
+                node.half,
+                wanted=tuple(uses[index] > 0 for index in node.outputs),
+                expendable=replaced.get(node.outputs[0]) if node.outputs else None,
+            )
+            for node in self._graph.nodes
+        ]
 
     def lower(
-        self, builder: BoundedBuilder, inputs: Sequence[Lowered], sizes: Sizes, output_place: Place
+        self, work: Work, inputs: Sequence[Lowered], sizes: Sizes, output_place: Place
     ) -> list[Lowered]:
-        graph = self._graph
+        """Adds the graph's steps to `work`, and returns its outputs."""
+        graph, target = self._graph, self._target
         values: dict[int, Any] = dict(self._resident)
-        matcher, repeats = AttentionMatcher(), Repeats(builder)
-        where = "the model's inputs"
+        repeats, where = Repeats(), "the model's inputs"
         try:
-            builder.layer = "input"
+            builder = Builder(target, work, layer="input")
             for index, given in zip(graph.inputs, inputs, strict=True):
                 values[index] = given
                 if isinstance(given, Tensor) and given.storage.place is Place.HOST:
                     values[index] = builder.copy(given)
-            for node, wanted in zip(self._nodes, self._wanted, strict=True):
+            for node, context in zip(graph.nodes, self._contexts, strict=True):
                 where = f"{node.op} in {node.layer}" if node.layer else node.op
-                builder.wanted, builder.first_step = wanted, len(builder.steps)
-                self._lower_node(builder, node, values, matcher, repeats)
+                self._lower_node(Builder(target, work, context, node.layer), node, values, repeats)
             where = "the model's results"
             self._check_results(values, sizes)
-            builder.layer, builder.half, builder.expendable = "output", False, None
+            builder = Builder(target, work, layer="output")
             outputs = [_deliver(builder, values[index], output_place) for index in graph.outputs]
-            builder.layer = "state"
-            _update(builder, [(values[state], values[new]) for state, new in graph.updates])
+            updates = [(values[state], values[new]) for state, new in graph.updates]
+            _update(Builder(target, work, layer="state"), updates)
         except Exception as error:
             raise as_error(error, where) from error
         return outputs
@@ -77,24 +89,12 @@ class Lowering:
                 check_result(graph, graph.values[declared], values[index].shape, sizes)
 
     def _lower_node(
-        self,
-        builder: Builder,
-        node: Node,
-        values: dict[int, Any],
-        matcher: AttentionMatcher,
-        repeats: Repeats,
+        self, builder: Builder, node: Node, values: dict[int, Any], repeats: Repeats
     ) -> None:
-        builder.layer, builder.half, builder.created = node.layer, node.half, []
-        state = self._replaced.get(node.outputs[0]) if node.outputs else None
-        builder.expendable = None if state is None else values[state]
-        arguments = _resolve(node.args, values)
-        fused = matcher.replacement(builder, node.op, arguments)
-        results = repeats.apply(node.op, arguments) if fused is None else [fused]
+        results = repeats.apply(builder, node.op, _resolve(node.args, values))
         if len(results) != len(node.outputs):
             raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
-        if fused is None and results:
-            matcher.observe(node.op, arguments, results[0])
-        for index, result, wanted in zip(node.outputs, results, builder.wanted, strict=True):
+        for index, result, wanted in zip(node.outputs, results, builder.context.wanted):
             values[index] = result
             if not wanted:
                 continue

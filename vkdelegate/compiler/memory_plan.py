@@ -14,7 +14,7 @@ from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Storage, ceil_div, ro
 
 _PERIODS_IN_THE_NEXT = 16
 
-_Period = tuple[int, int]  # a length in waves, and which of the periods of that length
+_Period = tuple[int, int]  # a length in stages, and which of the periods of that length
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,12 @@ class MemoryPlan:
     peak_live_bytes: int  # no plan could need less
 
 
-def plan_memory(waves: list[list[DispatchNode]], arena_limit: int) -> MemoryPlan:
+def plan_memory(stages: list[list[DispatchNode]], arena_limit: int) -> MemoryPlan:
     """Places the largest first, each in the lowest gap that is free for its whole life."""
     births: dict[Storage, int] = {}
     deaths: dict[Storage, int] = {}
-    for index, wave in enumerate(waves):
-        for node in wave:
+    for index, stage in enumerate(stages):
+        for node in stage:
             for binding in node.bindings:
                 if binding.storage.place is Place.ACTIVATION:
                     births.setdefault(binding.storage, index)
@@ -37,9 +37,9 @@ def plan_memory(waves: list[list[DispatchNode]], arena_limit: int) -> MemoryPlan
 
     sizes = {storage: round_up(storage.byte_size, BINDING_ALIGNMENT) for storage in births}
     arenas: list[_Arena] = []
-    places, growth = {}, [0] * (len(waves) + 1)
+    places, growth = {}, [0] * (len(stages) + 1)
     for storage, size in sorted(sizes.items(), key=lambda item: -item[1]):
-        life = _life(births[storage], deaths[storage], len(waves))
+        life = _life(births[storage], deaths[storage], len(stages))
         index, offset = _find_room(arenas, life, size, arena_limit)
         arenas[index].take(life, offset, offset + size)
         places[storage] = index, offset
@@ -49,16 +49,16 @@ def plan_memory(waves: list[list[DispatchNode]], arena_limit: int) -> MemoryPlan
 
 
 class _Life(NamedTuple):
-    """A run of waves in periods of 1, 16, 256 and so on, so that a long one costs little more."""
+    """A run of stages in periods of 1, 16, 256 and so on, so that a long one costs little more."""
 
     whole: list[_Period]  # the fewest that make it up
     partial: list[_Period]  # those that it covers only in part
 
 
 @lru_cache(maxsize=4096)
-def _life(birth: int, death: int, wave_count: int) -> _Life:
+def _life(birth: int, death: int, stage_count: int) -> _Life:
     life, length = _Life([], []), 1
-    while length <= wave_count:
+    while length <= stage_count:
         longer = length * _PERIODS_IN_THE_NEXT
         first, end = ceil_div(birth, length), death // length
         inner_first = min(round_up(birth, longer) // length, end)

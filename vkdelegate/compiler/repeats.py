@@ -12,7 +12,7 @@ from vkdelegate.ir.tensor import Storage, Tensor
 from vkdelegate.ops.table import apply
 
 
-class _Call(NamedTuple):
+class _LoweredCall(NamedTuple):
     given: list[Storage]
     created: dict[Storage, DType]  # the types are those from before any was narrowed
     steps: list[Step]
@@ -27,37 +27,34 @@ class _Call(NamedTuple):
 
 
 class Repeats:
-    """Calls that involve state, notes of origin or checked indices are always lowered afresh."""
+    """A call that checks indices is lowered afresh, so that its errors name its own layer."""
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-        self._calls: dict[Hashable, _Call] = {}
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, _LoweredCall] = {}
 
-    def apply(self, op: str, arguments: Sequence[Any]) -> list[Any]:
-        builder = self._builder
+    def apply(self, builder: Builder, op: str, arguments: Sequence[Any]) -> list[Any]:
         given: dict[Storage, int] = {}
-        key = op, builder.half, tuple(builder.wanted), _outline(arguments, given)
-        if builder.expendable is not None or not builder.origins.keys().isdisjoint(given):
-            return apply(builder, op, arguments)
+        key = op, builder.context, _outline(arguments, given)
         if call := self._calls.get(key):
-            return self._repeat(call, list(given))
+            return _repeat(builder, call, list(given))
 
-        first_step, notes = len(builder.steps), (len(builder.faults), len(builder.origins))
+        work = builder.work
+        first_step, first_fault = len(work.steps), len(work.faults)
         results = apply(builder, op, arguments)
         created = {storage: storage.dtype for storage in builder.created}
-        call = _Call(list(given), created, builder.steps[first_step:], results)
-        left_no_note = notes == (len(builder.faults), len(builder.origins))
-        if call.steps and left_no_note and call.is_self_contained():
+        call = _LoweredCall(list(given), created, work.steps[first_step:], results)
+        if call.steps and len(work.faults) == first_fault and call.is_self_contained():
             self._calls[key] = call
         return results
 
-    def _repeat(self, call: _Call, given: list[Storage]) -> list[Any]:
-        twins = {storage: Storage(dtype, storage.count) for storage, dtype in call.created.items()}
-        self._builder.created += twins.values()
-        twins.update(zip(call.given, given))
-        for step in call.steps:
-            self._builder.add(step.moved(twins))
-        return [each.moved(twins) if isinstance(each, Tensor) else each for each in call.results]
+
+def _repeat(builder: Builder, call: _LoweredCall, given: list[Storage]) -> list[Any]:
+    twins = {storage: Storage(dtype, storage.count) for storage, dtype in call.created.items()}
+    builder.created += twins.values()
+    twins.update(zip(call.given, given))
+    for step in call.steps:
+        builder.add(step.moved(twins))
+    return [each.moved(twins) if isinstance(each, Tensor) else each for each in call.results]
 
 
 def _outline(arguments: Sequence[Any], given: dict[Storage, int]) -> Hashable:

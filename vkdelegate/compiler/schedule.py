@@ -1,36 +1,33 @@
-"""Orders dispatches into waves. Those in one wave are independent, and run without a barrier."""
+"""Orders dispatches into stages. Those in one stage are independent, and run without a barrier."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
 from vkdelegate.compiler.nodes import Binding, DispatchNode
+from vkdelegate.format.tuning import Tuning
 from vkdelegate.ir.tensor import Storage
 
-# Moving work earlier keeps its result alive for longer, so only small work moves, and not far.
-_MOST_WAVES_EARLIER = 6
-_SMALL_BYTES = 4 << 20
-_MOST_PER_WAVE = 16
 
-
-def schedule(nodes: list[DispatchNode]) -> list[list[DispatchNode]]:
-    waves: list[list[DispatchNode]] = []
+def schedule(nodes: list[DispatchNode], tuning: Tuning) -> list[list[DispatchNode]]:
+    stages: list[list[DispatchNode]] = []
     accesses: dict[Storage, list[tuple[Binding, int]]] = defaultdict(list)
     writes: dict[Storage, list[tuple[Binding, int]]] = defaultdict(list)
     for node in nodes:
         written = sum(binding.end - binding.start for binding in node.bindings if binding.writes)
-        wave = max(len(waves) - _MOST_WAVES_EARLIER, 0) if written <= _SMALL_BYTES else len(waves)
+        earlier = tuning.most_stages_earlier if written <= tuning.most_moved_bytes else 0
+        stage = max(len(stages) - earlier, 0)
         for binding in node.bindings:
-            for other, other_wave in (accesses if binding.writes else writes)[binding.storage]:
-                if other_wave >= wave and other.start < binding.end and binding.start < other.end:
-                    wave = other_wave + 1
-        while wave < len(waves) and len(waves[wave]) >= _MOST_PER_WAVE:
-            wave += 1
-        if wave == len(waves):
-            waves.append([])
-        waves[wave].append(node)
+            for other, other_stage in (accesses if binding.writes else writes)[binding.storage]:
+                if other_stage >= stage and other.start < binding.end and binding.start < other.end:
+                    stage = other_stage + 1
+        while stage < len(stages) and len(stages[stage]) >= tuning.most_per_stage:
+            stage += 1
+        if stage == len(stages):
+            stages.append([])
+        stages[stage].append(node)
         for binding in node.bindings:
-            accesses[binding.storage].append((binding, wave))
+            accesses[binding.storage].append((binding, stage))
             if binding.writes:
-                writes[binding.storage].append((binding, wave))
-    return waves
+                writes[binding.storage].append((binding, stage))
+    return stages

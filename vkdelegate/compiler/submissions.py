@@ -4,25 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import ceil, prod
-from typing import TYPE_CHECKING
 
 from vkdelegate.compiler.nodes import DispatchNode
-from vkdelegate.ir.features import Features
+from vkdelegate.format.executable import Dispatch, Stage
+from vkdelegate.format.target import Target
 from vkdelegate.ir.tensor import ceil_div
 
-if TYPE_CHECKING:
-    from vkdelegate.vk.commands import Launch
-
 # Work is estimated in floating-point operations, or what takes as long on a weak GPU.
-_WORK_PER_CORE_AND_SUBMISSION = 4e9
 _WORK_PER_BOUND_BYTE = 8
 _WORK_PER_INSTRUCTION = 2
 _WORK_PER_DISPATCH = 1e6
 _MOST_SLICES = 4096
 
 
-def budget(features: Features) -> float:
-    return features.cores * _WORK_PER_CORE_AND_SUBMISSION
+def budget(target: Target) -> float:
+    return target.tuning.cores * target.tuning.work_per_core_and_submission
 
 
 def work_of(node: DispatchNode) -> float:
@@ -30,38 +26,36 @@ def work_of(node: DispatchNode) -> float:
     for _, start, end, _ in node.bindings:
         work += _WORK_PER_BOUND_BYTE * (end - start)
     for chain in node.step.chains:
-        work += _WORK_PER_INSTRUCTION * prod(chain.shape) * len(chain.form.code)
+        work += _WORK_PER_INSTRUCTION * prod(chain.shape) * len(chain.code.instructions)
     return work
 
 
-def slice_count(work: float, features: Features) -> int:
+def slice_count(work: float, target: Target) -> int:
     """Into how many parts to cut one dispatch. A cut idles the GPU, so there is some leeway."""
-    return min(ceil(work / (2 * budget(features))), _MOST_SLICES, features.max_groups)
+    return min(ceil(work / (2 * budget(target))), _MOST_SLICES, target.features.max_groups)
 
 
-def sliced(launch: Launch, count: int) -> Iterator[Launch]:
-    """Parts of a launch's grid. Each is whole rows, since shaders number groups by row length."""
-    groups = prod(launch.grid)
-    rows = max(launch.grid[1], min(count, groups))
+def sliced(dispatch: Dispatch, count: int) -> Iterator[Dispatch]:
+    """Parts of a grid. Each is whole rows, since shaders number groups by the length of a row."""
+    groups = prod(dispatch.grid)
+    rows = max(dispatch.grid[1], min(count, groups))
     width, step = ceil_div(groups, rows), ceil_div(rows, count)
     for start in range(0, rows, step):
-        yield launch._replace(grid=(width, min(step, rows - start)), base=(0, start))
+        yield dispatch._replace(grid=(width, min(step, rows - start)), base=(0, start))
 
 
-def split(
-    waves: Sequence[Sequence[tuple[Launch, float]]], features: Features
-) -> list[list[list[Launch]]]:
-    """The waves of each submission, from launches with their work."""
-    submissions: list[list[list[Launch]]] = []
-    most, left = budget(features), -1.0
-    for wave in waves:
-        current: list[Launch] = []
-        for launch, work in wave:
+def split(stages: Sequence[Sequence[tuple[Dispatch, float]]], target: Target) -> list[list[Stage]]:
+    """The stages of each submission, from dispatches with their work."""
+    submissions: list[list[Stage]] = []
+    most, left = budget(target), -1.0
+    for stage in stages:
+        current: Stage = []
+        for dispatch, work in stage:
             if work > left:
                 submissions.append([])
                 current, left = [], most
             if not current:
                 submissions[-1].append(current)
-            current.append(launch)
+            current.append(dispatch)
             left -= work
     return submissions

@@ -7,9 +7,12 @@ its tag and then its table. Scalar types are `struct` codes: "?", "b", "B", "i",
 from __future__ import annotations
 
 import struct
-from typing import Any
+from enum import IntEnum
+from typing import Any, TypeVar
 
 from vkdelegate.errors import FormatError
+
+_Member = TypeVar("_Member", bound=IntEnum)
 
 # Offsets may be shared, so a small file can describe a huge tree. Reading stops once it has visited
 # this many times the buffer's size.
@@ -51,6 +54,13 @@ class Table:
         position = self._field(slot)
         return default if position is None else self._buffer.scalar(code, position)
 
+    def member(self, slot: int, enum: type[_Member]) -> _Member:
+        """A field that holds an enum as a ubyte."""
+        try:
+            return enum(self.scalar(slot, "B"))
+        except ValueError as error:
+            raise self.damaged(str(error)) from None
+
     def length(self, slot: int) -> int:
         return self._vector(slot)[1]
 
@@ -67,6 +77,11 @@ class Table:
     def blob(self, slot: int) -> memoryview:
         """A vector of bytes, without a copy."""
         return self._buffer.slice(*self._vector(slot))
+
+    def words(self, slot: int) -> bytes:
+        """The bytes of a vector of uint."""
+        start, count = self._vector(slot)
+        return bytes(self._buffer.slice(start, 4 * count))
 
     def string(self, slot: int) -> str:
         return self._buffer.text(*self._vector(slot))

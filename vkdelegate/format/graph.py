@@ -50,6 +50,10 @@ class Value:
     data_key: str = ""  # row-major bytes in the named-data store; state without any starts as zeros
     stored: DType | None = None  # the type of those bytes, where it is narrower than `dtype`
 
+    @property
+    def stored_type(self) -> DType:
+        return self.dtype if self.stored is None else self.stored
+
 
 @dataclass(frozen=True)
 class Ref:

@@ -33,7 +33,7 @@ const uint PASS_ROWS = SUBGROUPS_M * PASS_FRAGMENTS * FRAGMENT_M;
 const uint SUMS_SIZE = SUBGROUPS_K * PASS_ROWS * SUMS_PITCH;
 // An invocation emits one quad of columns, in every so-manyth row.
 const uint QUADS = TILE_N / 4, ROW_STEP = GROUP_SIZE / QUADS, TURNS = PASS_ROWS / ROW_STEP;
-const uint BATCH = SINK_LANES == 1 || TURNS == 0 ? 1 : TURNS >= 8 ? 8 : TURNS;
+const uint BATCH = SINK_WIDTH == 1 || TURNS == 0 ? 1 : TURNS >= 8 ? 8 : TURNS;
 
 shared uvec4 tiles[OPERANDS_SIZE > SUMS_SIZE ? OPERANDS_SIZE : SUMS_SIZE];
 

@@ -1,13 +1,13 @@
 """Fuses element-wise work into a compiled shader, without a shader compiler.
 
-A kernel calls stubs such as `emit_lanes`. Linking replaces a stub's body with straight-line calls
+A kernel calls stubs such as `emit_vector`. Linking replaces a stub's body with straight-line calls
 of the shader's other GLSL functions, and drops every function that is then unreachable.
 """
 
 from __future__ import annotations
 
 import struct
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from vkdelegate.glsl.module import Buffer, Function, Module, Op, load_module
@@ -22,33 +22,33 @@ Arguments count through the stub's parameters, then through the statements' resu
 """
 
 
-class Routine(NamedTuple):
+class StubBody(NamedTuple):
     """The body of a stub. A stub that returns something returns its last result."""
 
     stub: str
     statements: tuple[Statement, ...]
 
 
-class Program:
+class LinkedShader:
     """A shader with its stubs filled in. Get one from `link`."""
 
-    def __init__(self, module: Module, routines: tuple[Routine, ...]) -> None:
+    def __init__(self, module: Module, stub_bodies: tuple[StubBody, ...]) -> None:
         self.module = module
-        self._routines = {
-            module.functions[routine.stub].identifier: routine for routine in routines
+        self._stub_bodies = {
+            module.functions[stub_body.stub].identifier: stub_body for stub_body in stub_bodies
         }
         self._reachable = self._find_reachable()
         used = {buffer for function in self._reachable for buffer in function.body.buffers}
         self.buffers: list[Buffer] = sorted(used, key=lambda buffer: buffer.slot)
         self.slots = tuple(buffer.slot for buffer in self.buffers)
-        self._identity = (module.name, routines)
+        self._identity = (module.name, stub_bodies)
         self._hash = hash(self._identity)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._identity == other._identity
+        return isinstance(other, LinkedShader) and self._identity == other._identity
 
     def _find_reachable(self) -> list[Function]:
         functions, by_id = self.module.functions, self.module.functions_by_id
@@ -58,20 +58,21 @@ class Program:
             if identifier in seen:
                 continue
             seen.add(identifier)
-            if routine := self._routines.get(identifier):
-                names = {name for name, _ in routine.statements} - {LITERAL}
+            if stub_body := self._stub_bodies.get(identifier):
+                names = {name for name, _ in stub_body.statements} - {LITERAL}
                 waiting += [functions[name].identifier for name in names]
             else:
                 waiting += by_id[identifier].body.callees
         return [function for function in by_id.values() if function.identifier in seen]
 
+    @cached_property
     def spirv(self) -> bytes:
         module, writer = self.module, _Writer(self.module)
         decorations: list[int] = []
         bodies: list[int] = []
         for function in self._reachable:
-            routine = self._routines.get(function.identifier)
-            bodies += writer.fill(function, routine) if routine else function.body.words
+            stub_body = self._stub_bodies.get(function.identifier)
+            bodies += writer.fill(function, stub_body) if stub_body else function.body.words
             decorations += function.body.decorations
         header = (*module.header[:3], writer.next_id, 0)
         words = [
@@ -93,9 +94,9 @@ class Program:
         return _instruction(Op.ENTRY_POINT, *head, *[at for at in listed if at not in unused])
 
 
-@lru_cache(maxsize=4096)
-def link(shader: str, routines: tuple[Routine, ...]) -> Program:
-    return Program(load_module(shader), routines)
+@lru_cache(maxsize=1024)
+def link(shader: str, stub_bodies: tuple[StubBody, ...]) -> LinkedShader:
+    return LinkedShader(load_module(shader), stub_bodies)
 
 
 class _Writer:
@@ -109,7 +110,7 @@ class _Writer:
         self.next_id += 1
         return self.next_id - 1
 
-    def fill(self, stub: Function, routine: Routine) -> list[int]:
+    def fill(self, stub: Function, stub_body: StubBody) -> list[int]:
         module = self._module
         variables: list[int] = []
         code: list[int] = []
@@ -117,7 +118,7 @@ class _Writer:
         for pointer, parameter in stub.body.parameters:
             values.append((module.pointees[pointer], self._new_id()))
             code += _instruction(Op.LOAD, *values[-1], parameter)
-        for name, arguments in routine.statements:
+        for name, arguments in stub_body.statements:
             if name == LITERAL:
                 values.append((self._uint, self._new_id()))
                 self.constants += _instruction(Op.CONSTANT, *values[-1], *arguments)

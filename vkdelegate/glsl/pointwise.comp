@@ -10,6 +10,6 @@ layout(push_constant) uniform Parameters {
 #include "chain/chain.glsl"
 
 void main() {
-    uint column = (group_index() * GROUP_SIZE + invocation_index()) * SINK_LANES;
-    if (column < p.count) emit_lanes(0, column, vec4(0));
+    uint column = (group_index() * GROUP_SIZE + invocation_index()) * SINK_WIDTH;
+    if (column < p.count) emit_vector(0, column, vec4(0));
 }

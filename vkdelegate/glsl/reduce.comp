@@ -46,12 +46,12 @@ Partial combine(Partial a, Partial b) {
 void main() {
     uint row = team_index() / p.parts, part = team_index() % p.parts;
     uint end = row < p.rows ? min((part + 1) * p.part_length, p.columns) : 0;
-    const uint lanes = ON_FLOATS ? SOURCE_LANES : 1;
+    const uint lanes = ON_FLOATS ? SOURCE_WIDTH : 1;
 
     Partial total = identity();
     for (uint column = part * p.part_length + team_member() * lanes; column < end; column += TEAM_SIZE * lanes) {
         if (ON_FLOATS) {
-            uvec4 bits = floatBitsToUint(fetch_lanes(row, column));
+            uvec4 bits = floatBitsToUint(fetch_vector(row, column));
             [[unroll]] for (uint i = 0; i < lanes; i++) total = combine(total, Partial(bits[i], 0, column + i));
         } else {
             total = combine(total, Partial(fetch_long(row, column), column));
@@ -60,6 +60,6 @@ void main() {
     total = team_reduce(total);
 
     if (row >= p.rows || team_member() != 0) return;
-    if (ON_FLOATS && !WANTS_COLUMN) emit_lanes(team_index(), 0, vec4(uintBitsToFloat(total.x)));
+    if (ON_FLOATS && !WANTS_COLUMN) emit_vector(team_index(), 0, vec4(uintBitsToFloat(total.x)));
     else emit_long(team_index(), 0, WANTS_COLUMN ? Long(total.z, 0) : total.xy);
 }

@@ -36,7 +36,7 @@ Long fold_long(Long total, Long value) {
 }
 
 void main() {
-    const uint lanes = ON_FLOATS ? SOURCE_LANES : 1;
+    const uint lanes = ON_FLOATS ? SOURCE_WIDTH : 1;
     uint index = (group_index() * GROUP_SIZE + invocation_index()) * lanes;
     uint row = index / p.columns, column = index % p.columns;
     if (row >= p.rows) return;
@@ -50,7 +50,7 @@ void main() {
         vec4 total = vec4(0);
         [[unroll]] for (uint i = 0; i < lanes; i++) total[i] = totals_load(place + i);
         for (; row < p.rows && key_of(row) == key; row++) {
-            vec4 values = fetch_lanes(row, column);
+            vec4 values = fetch_vector(row, column);
             [[unroll]] for (uint i = 0; i < lanes; i++) total[i] = fold(total[i], values[i]);
         }
         if (!is_held) return;

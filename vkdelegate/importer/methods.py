@@ -150,26 +150,17 @@ def _read_by(method: pte.Method, call: MethodCall) -> Iterator[int]:
 
 
 def _with_views(method: pte.Method, calls: list[MethodCall]) -> list[MethodCall] | None:
-    """Restores the views that ExecuTorch leaves out: those are tensors at another's address.
-
-    None if the method reads a tensor that nothing has made, which is a mutable buffer.
-    """
-    made: set[int] = set()
-    latest: dict[object, int] = {}
-    restored = []
-    for call in [MethodCall("", (), method.inputs), *calls, MethodCall("", method.outputs, ())]:
+    """None if the method reads a tensor that nothing has made, which is a mutable buffer."""
+    addresses, restored = pte.Addresses(method), []
+    addresses.fill(method.inputs)
+    for call in [*calls, MethodCall("", method.outputs, ())]:
         for index in _read_by(method, call):
             value = method.values[index]
-            if index in made or not isinstance(value, pte.Tensor) or _is_constant(value):
+            if index in addresses.made or not isinstance(value, pte.Tensor) or _is_constant(value):
                 continue
-            if (source := latest.get((value.arena, value.offset))) is None:
+            if (base := addresses.base_of(index)) is None:
                 return None
-            restored.append(MethodCall("aten.view_copy", (source,), (index,), (value.shape,)))
-            made.add(index)
-        for index in call.results:
-            value = method.values[index]
-            if isinstance(value, pte.Tensor) and value.arena is not None and all(value.shape):
-                latest[value.arena, value.offset] = index
-        made.update(call.results)
+            restored.append(MethodCall("aten.view_copy", (base,), (index,), (value.shape,)))
+        addresses.fill(call.results)
         restored.append(call)
-    return [call for call in restored if call.op]
+    return restored[:-1]

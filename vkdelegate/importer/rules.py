@@ -20,10 +20,6 @@ from vkdelegate.ops import OPERATORS
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 _FLOAT32_MAX = 3.4e38
-_VIEWS = {
-    f"aten.{name}"
-    for name in ("view_copy", "expand_copy", "squeeze_copy.dims", "unsqueeze_copy", "permute_copy")
-}
 # Where the schema has the result's type. The file leaves types out, so the result says it.
 TYPE_POSITIONS = {
     f"aten.{name}": position
@@ -111,28 +107,6 @@ def _arithmetic(site: Site, a: Ref, b: Ref, *alpha: Any) -> tuple[Ref, ...]:
     writer = site.writer
     keeps_type = writer.value(a).dtype is site.types[0] is writer.value(b).dtype
     return site.as_written(a, writer.numbers.get(b, b) if keeps_type else b, *alpha)
-
-
-@rule("aten.bmm")
-def _product(site: Site, a: Ref, b: Ref) -> Ref:
-    """Decomposed attention scales its queries and keys. Scaling the scores takes no extra pass."""
-    writer = site.writer
-    (left, first), (right, second) = _unscaled(writer, a), _unscaled(writer, b)
-    if first is None or second is None:
-        return writer.aten("bmm", a, b)
-    return writer.aten("mul.Scalar", writer.aten("bmm", left, right), first * second)
-
-
-def _unscaled(writer: Writer, x: Ref, depth: int = 4) -> tuple[Ref, float | None]:
-    match writer.producer(x):
-        case "aten.mul.Scalar", (Ref() as source, float() as factor):
-            if writer.value(source).dtype is writer.value(x).dtype:
-                return source, factor
-        case op, (Ref() as source, *rest) if op in _VIEWS and depth:
-            source, found = _unscaled(writer, source, depth - 1)
-            if found is not None:
-                return writer.aten(op.removeprefix("aten."), source, *rest), found
-    return x, None
 
 
 @rule("aten.hardshrink")

@@ -45,7 +45,7 @@ def _slice(site: Site, x: Ref, dim: int, start: Any, end: Any, step: int) -> Any
     if not (writer.is_tensor(start) or writer.is_tensor(end)):
         return site.as_written(x, dim, start, end, step)
     length = None
-    match writer.producer(end):
+    match writer.matcher.call(end):
         case "aten.add.Tensor", (first, second, 1) if start in (first, second):
             length = second if first == start else first
     is_known = length is not None and not writer.is_tensor(length)

@@ -11,11 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.errors import FormatError
+from vkdelegate.compiler.rewrites.matching import Matcher, rewrite
+from vkdelegate.errors import missing_weight_error
 from vkdelegate.format import blob_checks
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Extent, Graph, Node, Ref, Role, Symbol, Value
 from vkdelegate.importer.precision import with_halves
+from vkdelegate.importer.scalings import scale_scores
 
 _MOST_ARGUMENTS = 16_000_000  # calls can share a list, so a small file can hold far more
 
@@ -32,12 +34,12 @@ class Writer:
     """`scope` keeps this graph's state apart from that of others."""
 
     def __init__(self, store: Store, scope: str) -> None:
-        self.graph = Graph()
+        self.matcher = Matcher(Graph())  # for rules that look back at earlier calls
+        self.graph = self.matcher.rewritten
         self.layer = ""  # of the calls that follow
         self.half = False  # the file asks for float16
         self.numbers: dict[Ref, Any] = {}  # what constants of rank 0 hold
         self._store, self._scope = store, scope
-        self._producers: dict[int, Node] = {}
         self._known: dict[object, Any] = {}
         self._arguments = 0
 
@@ -46,10 +48,6 @@ class Writer:
 
     def is_tensor(self, argument: object) -> bool:
         return isinstance(argument, Ref) and self.value(argument).role is not Role.SCALAR
-
-    def producer(self, argument: object) -> tuple[str, tuple[Any, ...]] | None:
-        node = self._producers.get(argument.index) if isinstance(argument, Ref) else None
-        return None if node is None else (node.op, node.args)
 
     def spend(self, arguments: int) -> None:
         self._arguments += arguments
@@ -108,14 +106,11 @@ class Writer:
 
     def elements(self, constant: Ref) -> NDArray[Any]:
         value = self.value(constant)
-        stored = value.dtype if value.stored is None else value.stored
+        stored = value.stored_type
         shape = [size for size in value.shape if isinstance(size, int)]
         data = self._store.get(value.data_key)
         if data is None:
-            raise FormatError(
-                f"The weight {value.name!r} is not in the file. If the model was exported with "
-                "external weights, load it with its .ptd file."
-            )
+            raise missing_weight_error(value.name)
         if len(data) != stored.byte_size(prod(shape)):
             raise blob_checks.damaged(f"a constant of shape {shape} has {len(data)} bytes")
         return np.frombuffer(data, stored.numpy).reshape(shape)
@@ -141,7 +136,7 @@ class Writer:
         self.graph.outputs.append(self._append(op, (x,), [declared])[0].index)
 
     def finish(self) -> Graph:
-        graph = _without_dead_parts(self.graph)
+        graph = _without_dead_parts(rewrite(self.graph, scale_scores))
         blob_checks.check_graph(graph)
         return with_halves(graph) if self.half else graph
 
@@ -161,9 +156,8 @@ class Writer:
     def _append(self, op: str, args: Sequence[Any], results: list[Value]) -> tuple[Ref, ...]:
         graph = self.graph
         outputs = tuple(map(graph.add_value, results))
-        graph.nodes.append(Node(op, tuple(args), outputs, self.layer))
+        self.matcher.keep(Node(op, tuple(args), outputs, self.layer))
         blob_checks.check_counts(len(graph.nodes), len(graph.values), len(graph.symbols))
-        self._producers.update(dict.fromkeys(outputs, graph.nodes[-1]))
         return tuple(map(Ref, outputs))
 
 

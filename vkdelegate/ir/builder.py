@@ -4,28 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from math import prod
-from typing import Any
+from typing import Any, Final
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Target
 from vkdelegate.ir.chain import Chain, Flattened
+from vkdelegate.ir.chain_code import CHECK, View
 from vkdelegate.ir.expr import (
-    Call,
     Expr,
+    FunctionCall,
     Operand,
     Shape,
-    Take,
     as_expr,
     broadcast_shapes,
     call,
     cast,
     where,
 )
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.form import CHECK, View
 from vkdelegate.ir.step import MAX_OPERANDS, POINTWISE, Step
-from vkdelegate.ir.tensor import Place, Storage, Tensor, dense_strides
+from vkdelegate.ir.tensor import Place, Storage, Take, Tensor, check_shape, dense_strides
+
+MAX_STEPS = 2_000_000
+MAX_STEPS_PER_CALL = 100_000
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """All that an operator may know of its call, besides the arguments.
+
+    Calls with equal contexts and like arguments share their steps, so a new fact belongs here.
+    """
+
+    half: bool = False  # float32 results may be stored, and products taken, as float16
+    wanted: tuple[bool, ...] = (True,) * 4  # which of its results are read
+    expendable: Tensor | None = None  # state that only this call reads, and that it replaces
 
 
 @dataclass
@@ -36,28 +51,40 @@ class Prepacks:
     steps: dict[Storage, list[Step]] = field(default_factory=dict)
 
 
+@dataclass
+class Work:
+    """What all the calls of one graph add to."""
+
+    prepacks: Prepacks = field(default_factory=Prepacks)
+    steps: list[Step] = field(default_factory=list)
+    faults: list[str] = field(
+        default_factory=list
+    )  # what each value of the fault flag means, from 1
+
+
 class Builder:
-    def __init__(self, features: Features, prepacks: Prepacks | None = None) -> None:
-        self.features = features
-        self.prepacks = prepacks or Prepacks()
-        self.steps: list[Step] = []
-        self.origins: dict[Storage, object] = {}  # see ops/projections.py
-        self.faults: list[str] = []  # what each value of the fault flag means, from 1
-        # These describe the node being lowered.
-        self.layer = ""
-        self.half = False
-        self.wanted: Sequence[bool] = (True,) * 4  # which of its results are read
-        self.expendable: Tensor | None = (
-            None  # state that only this node reads, and that it replaces
-        )
+    """What one call is lowered with. `layer` only labels its steps and its errors."""
+
+    def __init__(
+        self,
+        target: Target,
+        work: Work | None = None,
+        context: CallContext = CallContext(),
+        layer: str = "",
+    ) -> None:
+        self.target, self.features, self.tuning = target, target.features, target.tuning
+        self.work = work or Work()
+        self.context: Final = context
         self.created: list[Storage] = []
+        self._layer = layer
+        # Absurd sizes in a file must not keep a lowering busy for good.
+        self._most_steps = min(len(self.work.steps) + MAX_STEPS_PER_CALL, MAX_STEPS)
 
     def empty(
         self, shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None
     ) -> Tensor:
         shape = tuple(shape)
-        if min(shape, default=0) < 0:
-            raise UnsupportedError(f"shape {shape} has a negative size")
+        check_shape(shape)
         self.created.append(Storage(dtype, prod(shape)))
         return Tensor(self.created[-1], dtype, shape, dense_strides(shape, order))
 
@@ -66,10 +93,15 @@ class Builder:
             return
         if not self.fits(*step.inputs.values(), *step.outputs.values()):
             raise self._too_large()
+        if len(self.work.steps) >= self._most_steps:
+            raise UnsupportedError(
+                f"the limit is {MAX_STEPS_PER_CALL:,} launches for an operator, "
+                f"and {MAX_STEPS:,} for a graph"
+            )
         step.source = step.source and step.source.coalesced()
         step.sink = step.sink and step.sink.coalesced()
-        step.layer = self.layer
-        self.steps.append(step)
+        step.layer = self._layer
+        self.work.steps.append(step)
 
     def compute(
         self,
@@ -101,7 +133,7 @@ class Builder:
         whole = self._flatten(shape, roots, reserved=1).storing(target)
         if 0 not in shape:
             for (chain,) in self.pieces(len(shape), whole):
-                self.add(Step(POINTWISE, sink=chain.ordered_like(chain.form.target)))
+                self.add(Step(POINTWISE, sink=chain.ordered_like(chain.code.target)))
 
     def source(self, value: Expr, shape: Shape, row_rank: int, reserved: int = 1) -> Chain:
         """The chain through which a kernel reads `value`, leaving it `reserved` other bindings."""
@@ -133,8 +165,8 @@ class Builder:
 
     def checked(self, value: Operand, is_valid: Operand, problem: str) -> Expr:
         """The integer `value`. Where it is invalid it becomes 0, and the call raises `problem`."""
-        self.faults.append(f"{problem} in {self.layer}" if self.layer else problem)
-        return call("checked", value, is_valid, len(self.faults))
+        self.work.faults.append(f"{problem} in {self._layer}" if self._layer else problem)
+        return call("checked", value, is_valid, len(self.work.faults))
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.is_contiguous else self.copy(tensor)
@@ -153,7 +185,8 @@ class Builder:
 
     def overwritable(self, tensor: Tensor) -> Tensor:
         """A tensor with these contents that may be written to: state is updated in place."""
-        return tensor if tensor is self.expendable else self.compute(tensor, tensor.dtype)
+        is_expendable = tensor is self.context.expendable
+        return tensor if is_expendable else self.compute(tensor, tensor.dtype)
 
     def prepacked(self, recipe: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """`recipe(builder, *arguments)`, run once at load if its tensors are all whole weights."""
@@ -167,15 +200,15 @@ class Builder:
             recipe,
             *[each.identity if isinstance(each, Tensor) else each for each in arguments],
         )
-        if key not in self.prepacks.results:
-            once = Builder(self.features, self.prepacks)
-            once.layer = self.layer
+        prepacks = self.work.prepacks
+        if key not in prepacks.results:
+            once = Builder(self.target, Work(prepacks), layer=self._layer)
             result = recipe(once, *arguments)
             if result.storage.place is Place.ACTIVATION:
-                result.storage.place = Place.WEIGHT
-                self.prepacks.steps[result.storage] = once.steps
-            self.prepacks.results[key] = result
-        return self.prepacks.results[key]
+                result.storage.place, result.storage.name = Place.WEIGHT, _name(recipe, arguments)
+                prepacks.steps[result.storage] = once.work.steps
+            prepacks.results[key] = result
+        return prepacks.results[key]
 
     def fits(self, *tensors: Tensor) -> bool:
         """Whether each tensor can be reached through one binding."""
@@ -210,7 +243,7 @@ class Builder:
     def _flatten(self, shape: Shape, roots: Sequence[Expr], reserved: int) -> Flattened:
         limit = min(self.features.max_buffers - reserved, MAX_OPERANDS)
         flat = Flattened(shape, roots)
-        code = flat.code
+        code = flat.instructions
         if len(code) <= limit or sum(bool(e.view) or e.function == CHECK for e in code) <= limit:
             return flat
         parts, needs = _Spiller(self, limit).together(roots)
@@ -220,6 +253,16 @@ class Builder:
             raise UnsupportedError("it reads more tensors than the device can bind at once")
         # A kernel may have too few bindings left for even one call, which then runs by itself.
         return Flattened(shape, [self.compute(part, _widest(part)) for part in parts])
+
+
+def _name(recipe: Callable[..., Tensor], arguments: Sequence[Any]) -> str:
+    """The same wherever the same weights are packed in the same way."""
+    described = [
+        (each.storage.name, repr(each), each.offset) if isinstance(each, Tensor) else each
+        for each in arguments
+    ]
+    digest = sha256(repr((recipe.__module__, recipe.__qualname__, described)).encode())
+    return f"packed {digest.hexdigest()[:32]}"
 
 
 def halves(size: int) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -250,11 +293,14 @@ class _Spiller:
 
     def _reduce(self, expr: Expr) -> tuple[Expr, set[Hashable]]:
         if expr not in self._done:
-            if isinstance(expr, Call):
+            if isinstance(expr, FunctionCall):
                 arguments, needs = self.together(
                     expr.arguments, CHECK if expr.function == CHECK else None
                 )
-                self._done[expr] = Call(expr.function, tuple(arguments), expr.is_float), needs
+                self._done[expr] = (
+                    FunctionCall(expr.function, tuple(arguments), expr.is_float),
+                    needs,
+                )
             elif isinstance(expr, Take):
                 arguments, needs = self.together(expr.arguments, self._binding(expr.tensor))
                 self._done[expr] = Take(expr.tensor, arguments[0]), needs
@@ -294,6 +340,6 @@ def _order_of_operands(value: Expr, shape: Shape) -> Sequence[int] | None:
             stride or size == 1 for size, stride in zip(shape, expr.strides, strict=True)
         ):
             return expr.order
-        if isinstance(expr, Call):
+        if isinstance(expr, FunctionCall):
             waiting += reversed(expr.arguments)
     return None

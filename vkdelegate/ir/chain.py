@@ -10,33 +10,33 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 
-from vkdelegate.ir import form as forms
-from vkdelegate.ir.expr import Call, Expr, Number, Position, Shape, Take
-from vkdelegate.ir.form import (
+from vkdelegate.ir import chain_code
+from vkdelegate.ir.chain_code import (
     GIVEN,
     LOAD,
     NO_SLOT,
     NUMBER,
     POSITION,
     STORE,
-    Form,
+    ChainCode,
     Instruction,
     View,
-    shared_form,
+    shared_code,
 )
-from vkdelegate.ir.tensor import Storage, Tensor, broadcast_strides, window_of
+from vkdelegate.ir.expr import Expr, FunctionCall, Number, Position, Shape
+from vkdelegate.ir.tensor import Storage, Take, Tensor, broadcast_strides, window_of
 
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 
 class Chain:
-    """A form, with a different storage in each of its slots."""
+    """Code, with a different storage in each of its slots."""
 
-    __slots__ = ("form", "row_rank", "shape", "storages")
+    __slots__ = ("code", "row_rank", "shape", "storages")
 
-    def __init__(self, form: Form, storages: tuple[Storage, ...]) -> None:
-        self.form, self.storages = form, storages
-        self.shape, self.row_rank = form.shape, form.row_rank
+    def __init__(self, code: ChainCode, storages: tuple[Storage, ...]) -> None:
+        self.code, self.storages = code, storages
+        self.shape, self.row_rank = code.shape, code.row_rank
 
     @property
     def rows(self) -> int:
@@ -48,18 +48,18 @@ class Chain:
 
     @property
     def stored(self) -> Storage:
-        return self.storages[self.form.target.slot]
+        return self.storages[self.code.target.slot]
 
     def loaded(self) -> list[Storage]:
-        """The storage of each of the form's loads."""
-        return [self.storages[view.slot] for view in self.form.loads]
+        """The storage of each of the code's loads."""
+        return [self.storages[view.slot] for view in self.code.loads]
 
     def loads_from(self, storage: Storage) -> set[View]:
-        return {view for view in self.form.loads if self.storages[view.slot] is storage}
+        return {view for view in self.code.loads if self.storages[view.slot] is storage}
 
     def oversized_view(self, most_bytes: int) -> View | None:
         """An access that spans more than one binding can."""
-        for view in self.form.accesses:
+        for view in self.code.accesses:
             storage = self.storages[view.slot]
             if storage.byte_size > most_bytes:
                 start, end = window_of(storage.dtype, view.offset, view.last(self.shape))
@@ -68,19 +68,19 @@ class Chain:
         return None
 
     def moved(self, twins: Mapping[Storage, Storage]) -> Chain:
-        return Chain(self.form, tuple([twins[storage] for storage in self.storages]))
+        return Chain(self.code, tuple([twins[storage] for storage in self.storages]))
 
     def permuted(self, dims: Sequence[int], row_rank: int) -> Chain:
-        return Chain(forms.permuted(self.form, tuple(dims), row_rank), self.storages)
+        return Chain(chain_code.permuted(self.code, tuple(dims), row_rank), self.storages)
 
     def ordered_like(self, view: View) -> Chain:
-        return Chain(forms.ordered_like(self.form, view.strides), self.storages)
+        return Chain(chain_code.ordered_like(self.code, view.strides), self.storages)
 
     def coalesced(self) -> Chain:
-        return Chain(forms.coalesced(self.form), self.storages)
+        return Chain(chain_code.coalesced(self.code), self.storages)
 
     def narrowed(self, dim: int, start: int, length: int) -> Chain:
-        return Chain(forms.narrowed(self.form, dim, start, length), self.storages)
+        return Chain(chain_code.narrowed(self.code, dim, start, length), self.storages)
 
 
 class Flattened:
@@ -89,7 +89,7 @@ class Flattened:
     def __init__(self, shape: Shape, roots: Sequence[Expr]) -> None:
         self._shape, self._is_float = shape, roots[0].is_float
         self._slots: dict[Storage, int] = {}
-        code: list[Instruction] = []
+        instructions: list[Instruction] = []
         places: dict[Expr, int] = {}
         waiting = list(reversed(roots))
         while waiting:
@@ -97,19 +97,21 @@ class Flattened:
             if expr.arguments and (missing := [e for e in expr.arguments if e not in places]):
                 waiting += reversed(missing)
             elif waiting.pop() not in places:
-                places[expr] = len(code)
-                code.append(self._instruction(expr, places))
-        self.code = code
-        self._distances = tuple([len(code) - places[root] for root in roots])
+                places[expr] = len(instructions)
+                instructions.append(self._instruction(expr, places))
+        self.instructions = instructions
+        self._distances = tuple([len(instructions) - places[root] for root in roots])
 
     def source(self, row_rank: int) -> Chain:
-        return Chain(shared_form(self._shape, row_rank, tuple(self.code)), tuple(self._slots))
+        return Chain(
+            shared_code(self._shape, row_rank, tuple(self.instructions)), tuple(self._slots)
+        )
 
     def storing(self, target: Tensor) -> Chain:
         """The first root is the value. A second is its distance from the target's start."""
         view = self._view(target) if len(self._distances) == 1 else self._anywhere_in(target)
         store = Instruction(STORE, self._is_float, self._distances, view)
-        return Chain(shared_form(self._shape, 0, (*self.code, store)), tuple(self._slots))
+        return Chain(shared_code(self._shape, 0, (*self.instructions, store)), tuple(self._slots))
 
     def _instruction(self, expr: Expr, places: dict[Expr, int]) -> Instruction:
         if isinstance(expr, Tensor):
@@ -122,7 +124,7 @@ class Flattened:
         arguments = tuple([places[expr] - places[argument] for argument in expr.arguments])
         if isinstance(expr, Take):
             return Instruction(LOAD, expr.is_float, arguments, self._anywhere_in(expr.tensor))
-        assert isinstance(expr, Call)
+        assert isinstance(expr, FunctionCall)
         return Instruction(expr.function, expr.is_float, arguments)
 
     def _view(self, tensor: Tensor) -> View:
@@ -138,8 +140,8 @@ class Flattened:
 def sink_into(target: Tensor, row_rank: int, is_float: bool = True) -> Chain:
     """The sink that stores a kernel's results. Its first `row_rank` dimensions are the row."""
     store = Instruction(STORE, is_float, (1,), View(0, target.offset, target.strides))
-    code = Instruction(GIVEN, is_float), store
-    return Chain(shared_form(target.shape, row_rank, code), (target.storage,))
+    instructions = Instruction(GIVEN, is_float), store
+    return Chain(shared_code(target.shape, row_rank, instructions), (target.storage,))
 
 
 def _bits(number: int | float) -> int:

@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.glsl.module import load_module
-
-if TYPE_CHECKING:
-    from vkdelegate.ir.tensor import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Expr | bool | int | float"
@@ -102,22 +99,12 @@ class Position(Expr):
         self.strides = (0,) * dim + (1,) + (0,) * trailing
 
 
-class Call(Expr):
+class FunctionCall(Expr):
     __slots__ = ("function",)
 
     def __init__(self, function: str, arguments: tuple[Expr, ...], is_float: bool) -> None:
         self.function, self.arguments, self.is_float = function, arguments, is_float
         self.shape = broadcast_shapes(argument.shape for argument in arguments)
-
-
-class Take(Expr):
-    """The element at a computed distance from a tensor's first. Made by `Builder.take`."""
-
-    __slots__ = ("tensor",)
-
-    def __init__(self, tensor: Tensor, distance: Expr) -> None:
-        self.tensor, self.arguments = tensor, (distance,)
-        self.shape, self.is_float = distance.shape, tensor.is_float
 
 
 def as_expr(operand: Operand) -> Expr:
@@ -131,7 +118,7 @@ def as_float(operand: Operand) -> Expr:
     return (
         Number(float(expr.value))
         if isinstance(expr, Number)
-        else Call("long_to_float", (expr,), True)
+        else FunctionCall("long_to_float", (expr,), True)
     )
 
 
@@ -144,7 +131,7 @@ def call(name: str, *operands: Operand) -> Expr:
             arguments[index] = as_float(arguments[index])
         elif arguments[index].is_float:
             raise UnsupportedError(f"{name} takes integers, and was given a float")
-    return Call(function, tuple(arguments), returns_float)
+    return FunctionCall(function, tuple(arguments), returns_float)
 
 
 @cache

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from operator import mul
 
 from vkdelegate.ir.chain import Chain
-from vkdelegate.ir.expr import Shape
-from vkdelegate.ir.form import (
+from vkdelegate.ir.chain_code import (
     LOAD,
     NO_SLOT,
     SAME,
     STORE,
-    Form,
+    ChainCode,
     Instruction,
     View,
     coalesced,
-    remembered,
+    memoized,
     with_views,
 )
+from vkdelegate.ir.expr import Shape
 from vkdelegate.ir.tensor import Storage, dense_strides
 
 _Piece = tuple[int, int, int]  # a size; the guest's dimension that it walks, or -1; and its step
@@ -32,7 +32,7 @@ def is_dense(shape: Shape, view: View, storage: Storage) -> bool:
     return _dense_count(shape, view.strides) == storage.count and not view.extra_reach
 
 
-@remembered
+@memoized
 def _dense_count(shape: Shape, strides: Shape) -> int | None:
     covered = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
@@ -51,52 +51,54 @@ def splice(host: Chain, storage: Storage, guest: Chain) -> Chain | None:
     storages = list(host.storages)
     storages += [each for each in guest.storages if each not in storages]
     slots = tuple(map(storages.index, guest.storages))
-    spliced = _splice(host.form, storages.index(storage), guest.form, slots)
+    spliced = _splice(host.code, storages.index(storage), guest.code, slots)
     storages.remove(storage)
     return Chain(spliced, tuple(storages)) if spliced else None
 
 
-@remembered
-def _splice(host: Form, slot: int, guest: Form, guest_slots: tuple[int, ...]) -> Form | None:
+@memoized
+def _splice(
+    host: ChainCode, slot: int, guest: ChainCode, guest_slots: tuple[int, ...]
+) -> ChainCode | None:
     """The guest's slots become `guest_slots`, and then those after `slot` close the gap."""
     while view := next((view for view in host.accesses if view.slot == slot), None):
-        uses = [each for each in host.code if each.view == view]
-        if len(host.code) + len(guest.code) > _MAX_INSTRUCTIONS or any(
+        uses = [each for each in host.instructions if each.view == view]
+        if len(host.instructions) + len(guest.instructions) > _MAX_INSTRUCTIONS or any(
             each.function == LOAD and each.arguments for each in uses
         ):
             return None
         aligned = _align(host, view, guest, guest_slots)
         if aligned is None:
             return None
-        host, view, code = aligned
+        host, view, instructions = aligned
         if uses[0].function == STORE:
-            code = _continue_with(host.code, slot, code)
+            instructions = _continue_with(host.instructions, slot, instructions)
         else:
-            code = _precede_with(host.code, view, code)
-        host = Form(host.shape, host.row_rank, code)
+            instructions = _precede_with(host.instructions, view, instructions)
+        host = ChainCode(host.shape, host.row_rank, instructions)
 
     def close_gap(view: View) -> View:
         return view if view.slot < slot else View(view.slot - 1, *view[1:])
 
-    return coalesced(Form(host.shape, host.row_rank, with_views(host.code, close_gap)))
+    return coalesced(ChainCode(host.shape, host.row_rank, with_views(host.instructions, close_gap)))
 
 
 def _precede_with(
-    code: Sequence[Instruction], view: View, producer: list[Instruction]
+    instructions: Sequence[Instruction], view: View, producer: list[Instruction]
 ) -> list[Instruction]:
     value = len(producer) - 1 - producer[-1].arguments[0]
     start = len(producer) - 1
     return producer[:-1] + [
         Instruction(SAME, each.is_float, (start + at - value,)) if each.view == view else each
-        for at, each in enumerate(code)
+        for at, each in enumerate(instructions)
     ]
 
 
 def _continue_with(
-    code: Sequence[Instruction], slot: int, consumer: list[Instruction]
+    instructions: Sequence[Instruction], slot: int, consumer: list[Instruction]
 ) -> list[Instruction]:
-    distance = code[-1].arguments[0]
-    return [*code[:-1]] + [
+    distance = instructions[-1].arguments[0]
+    return [*instructions[:-1]] + [
         Instruction(SAME, each.is_float, (distance + at,))
         if each.view and each.view.slot == slot
         else each
@@ -105,8 +107,8 @@ def _continue_with(
 
 
 def _align(
-    host: Form, view: View, guest: Form, guest_slots: tuple[int, ...]
-) -> tuple[Form, View, list[Instruction]] | None:
+    host: ChainCode, view: View, guest: ChainCode, guest_slots: tuple[int, ...]
+) -> tuple[ChainCode, View, list[Instruction]] | None:
     """Restates both over one space: the host's, with dimensions split where the guest's end."""
     weights = dense_strides(guest.shape)
     starts = [
@@ -142,12 +144,16 @@ def _align(
         slot = NO_SLOT if old.slot == NO_SLOT else guest_slots[old.slot]
         return View(slot, offset, strides, old.extra_reach)
 
-    code = with_views(guest.code, follow)
+    instructions = with_views(guest.instructions, follow)
     if len(pieces) == len(host.shape):  # nothing was split
-        return host, view, code
+        return host, view, instructions
     shape = tuple([size for size, _, _ in pieces])
     row_rank = sum(dim < host.row_rank for dim, _ in origins)
-    return Form(shape, row_rank, with_views(host.code, refine)), refine(view), code
+    return (
+        ChainCode(shape, row_rank, with_views(host.instructions, refine)),
+        refine(view),
+        instructions,
+    )
 
 
 def _walk(size: int, stride: int, shape: Shape, weights: Shape) -> list[_Piece] | None:

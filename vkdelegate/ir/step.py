@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
+from vkdelegate.format.target import Features
 from vkdelegate.ir.chain import Chain
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.form import View
+from vkdelegate.ir.chain_code import View
 from vkdelegate.ir.push_constants import PushConstantDataInfo
 from vkdelegate.ir.tensor import Storage, Tensor
 
@@ -87,8 +87,8 @@ def binds_within_limits(
     for chain in filter(None, (source, sink)):
         if chain.oversized_view(limit):
             return False
-        checks |= chain.form.checks
-        for view, storage in zip(chain.form.loads, chain.loaded()):
+        checks |= chain.code.checks
+        for view, storage in zip(chain.code.loads, chain.loaded()):
             operands.add(operand_key(storage, view, storage.byte_size <= limit))
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
     return len(operands) <= min(MAX_OPERANDS, features.max_buffers - others)

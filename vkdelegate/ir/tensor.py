@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 from math import prod
 
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.blob_checks import MAX_ELEMENTS
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.expr import Expr, Shape
 
@@ -39,6 +40,7 @@ class Storage:
     count: int
     place: Place = Place.ACTIVATION
     is_all_true: bool = False  # known only of constants
+    name: str = ""  # of a weight or of state: the same in all of a file's executables
 
     @property
     def byte_size(self) -> int:
@@ -59,6 +61,16 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Shape:
         strides[dim] = step
         step *= shape[dim] or 1
     return tuple(strides)
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    count = 1
+    for size in shape:
+        if not isinstance(size, int) or size < 0:
+            raise UnsupportedError(f"{tuple(shape)} is not a shape")
+        count *= size or 1
+    if count > MAX_ELEMENTS:
+        raise UnsupportedError(f"shape {tuple(shape)} has more than {MAX_ELEMENTS:,} elements")
 
 
 def wrap_dim(dim: int, rank: int) -> int:
@@ -227,6 +239,16 @@ class Tensor(Expr):
             strides.append(step)
             left, step = left // size, step * size
         return self.restride(shape, strides[::-1])
+
+
+class Take(Expr):
+    """The element at a computed distance from a tensor's first. Made by `Builder.take`."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor, distance: Expr) -> None:
+        self.tensor, self.arguments = tensor, (distance,)
+        self.shape, self.is_float = distance.shape, tensor.is_float
 
 
 def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import astuple
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Features, Target
+from vkdelegate.format.tuning import AttentionTile
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import Expr
-from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
@@ -17,18 +18,6 @@ from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_al
 
 _WIDEST_HEAD = 256
 _OWN_BINDINGS = 4
-_MANY_KEYS = 512  # enough to repay a larger tile, and more code
-
-
-class Tile(NamedTuple):
-    """In fragments, the queries that each subgroup takes and the keys that each step takes."""
-
-    subgroups: int
-    queries: int
-    keys: int
-
-
-TILES = (Tile(4, 2, 2), Tile(4, 1, 4), Tile(4, 1, 2), Tile(2, 1, 2), Tile(1, 1, 2))
 _VARIANTS = (("TWO_LOOPS", "long"), ("CACHED", "cached"))
 _PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
 
@@ -73,12 +62,14 @@ def flash_attention(
     constants = None
     if multiplies_in_half(builder, query, key, value):
         plain = mask is None and not causal
-        suitable = _tiles(batches * heads * queries, keys, query.shape[3] + width, plain, features)
+        suitable = _tiles(
+            builder.target, batches * heads * queries, keys, query.shape[3] + width, plain
+        )
         options = (
             _cooperative_constants(tile, features, query.shape[3], width) for tile in suitable
         )
         if constants := next(filter(None, options), None):
-            constants["TWO_LOOPS"] = keys >= _MANY_KEYS and not window
+            constants["TWO_LOOPS"] = keys >= builder.tuning.keys_for_two_loops and not window
     half = constants is not None
     query, key, value = (
         with_aligned_rows(builder, each, 8 if half else 4, half) for each in (query, key, value)
@@ -123,21 +114,24 @@ def _cooperative_shader(features: Features) -> str:
     return "attention_cooperative" + ".conversions" * features.fragment_conversions
 
 
-def _tiles(rows: int, keys: int, widths: int, plain: bool, features: Features) -> tuple[Tile, ...]:
+def _tiles(target: Target, rows: int, keys: int, widths: int, plain: bool) -> list[AttentionTile]:
     """Best first. The larger ones reuse keys more, but would not fill the device with few rows."""
-    rows_per_core = rows // features.cores
-    # Without conversions, or with wider heads or hidden keys, the tallest runs out of registers.
-    tallest_fits = features.fragment_conversions and widths <= 128 and plain
-    if keys >= _MANY_KEYS and rows_per_core >= 32:
-        return TILES if tallest_fits and rows_per_core >= 256 else TILES[1:]
-    return TILES[2:] if rows_per_core >= 16 else TILES[3:]
+    # Without conversions, or with wider heads or hidden keys, a tall one runs out of registers.
+    tall_fits = target.features.fragment_conversions and widths <= 128 and plain
+    return [
+        tile
+        for tile in target.tuning.attention_tiles
+        if keys >= tile.least_keys
+        and rows // target.tuning.cores >= tile.least_rows_per_core
+        and (tile.queries == 1 or tall_fits)
+    ]
 
 
 def _cooperative_constants(
-    tile: Tile, features: Features, key_width: int, value_width: int
+    tile: AttentionTile, features: Features, key_width: int, value_width: int
 ) -> dict[str, int] | None:
     assert features.fragment is not None
-    m, n, k = features.fragment
+    m, n, k = astuple(features.fragment)
     size, rows = tile.subgroups * features.subgroup_size, tile.subgroups * tile.queries * m
     keys = tile.keys * max(n, k)
     key_pitch, value_pitch = round_up(key_width, k) // 8 + 1, round_up(value_width, n) // 8 + 1

@@ -16,9 +16,6 @@ from vkdelegate.kernels.launch import group_size, power_of_two_above, with_subgr
 
 WIDEST_HEAD = 512
 _FEWEST_TEAMS = 8  # the shader's HELD
-_KEYS_PER_SPLIT = 1024  # what one workgroup gets through in about the time that a dispatch costs
-_MOST_SPLITS = 8
-_FEWEST_TILED_QUERIES = 32  # from here on, sharing the keys is worth having fewer workgroups
 
 
 def attend(
@@ -44,7 +41,7 @@ def attend(
     keys, values = cache.select(2, 0), cache.select(2, 1)
     _store(builder, keys, key, filled)
     _store(builder, values, value, filled)
-    if queries >= _FEWEST_TILED_QUERIES:
+    if queries >= builder.tuning.least_tiled_queries:
         result = flash_attention(
             builder,
             query,
@@ -72,7 +69,7 @@ def _by_rows(
     window: int,
 ) -> Tensor:
     """A workgroup or more for each query and head. It can store a lone key and value itself."""
-    features = builder.features
+    features, tuning = builder.features, builder.tuning
     (batches, heads, queries, width), (_, key_heads, _, capacity, _) = query.shape, cache.shape
 
     def by_group(tensor: Tensor) -> Tensor:
@@ -86,9 +83,10 @@ def _by_rows(
 
     rows = batches * queries * heads
     most_keys = min(capacity, window)
-    splits = min(ceil_div(most_keys, _KEYS_PER_SPLIT), features.cores // rows, _MOST_SPLITS) or 1
+    wanted_splits = ceil_div(most_keys, tuning.cached_keys_per_split)
+    splits = min(wanted_splits, tuning.cores // rows, tuning.most_cache_splits) or 1
     teams = max(power_of_two_above(width // 4), _FEWEST_TEAMS)
-    size = group_size(features, 512 if rows <= features.cores else 128)
+    size = group_size(features, 512 if rows <= tuning.cores else 128)
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)
     step = Step(

@@ -14,7 +14,6 @@ from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
 from vkdelegate.kernels import tiles
 from vkdelegate.kernels.launch import (
-    INVOCATIONS_PER_CORE,
     dividends_below,
     power_of_two_above,
     team_constants,
@@ -154,7 +153,7 @@ def _gemm(
 ) -> None:
     outer, inner, m, n = result.shape
     problem = tiles.Problem(outer * inner, m, n, depth)
-    tile, splits = tiles.choose(problem, builder.features, cooperative, b_is_k_by_n)
+    tile, splits = tiles.choose(problem, builder.target, cooperative, b_is_k_by_n)
     split_length = round_up(ceil_div(depth, splits), tile.k)
     splits = ceil_div(depth, split_length)
     target = result if splits == 1 else builder.empty((splits, *result.shape), DType.FLOAT32)
@@ -167,8 +166,8 @@ def _gemm(
         f"split {splits}" * (splits > 1),
     ]
     groups, tiling = (
-        tile.count(problem) * splits,
-        tiles.candidates(builder.features, cooperative, b_is_k_by_n)[tile],
+        problem.tile_count(tile) * splits,
+        tiles.candidates(builder.target, cooperative, b_is_k_by_n)[tile],
     )
     step = Step(
         "gemm_cooperative" if cooperative else "gemm_portable",
@@ -190,7 +189,7 @@ def _matvec(builder: Builder, a: Tensor, b: Tensor, result: Tensor, b_is_k_by_n:
     features, (outer, inner, rows, n), depth = builder.features, result.shape, a.shape[3]
     teams, blocks = outer * inner * ceil_div(n, 4), ceil_div(depth, 4)
     # As many members as fill the device, but at least enough for loads to coalesce.
-    team = power_of_two_above(min(blocks, max(32, features.cores * INVOCATIONS_PER_CORE // teams)))
+    team = power_of_two_above(min(blocks, max(32, builder.tuning.filling_invocations // teams)))
     constants = team_constants(features, min(team, 32) if b_is_k_by_n else team, b_is_k_by_n)
     unroll = min(ceil_div(blocks, constants["TEAM_SIZE"]), 4)
     step = Step(

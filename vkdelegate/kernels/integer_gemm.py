@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple
+
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Features
 from vkdelegate.ir.builder import Builder, halves
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import call, positions, where
-from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import VECTOR_BYTES, Tensor, ceil_div, round_up
@@ -57,7 +59,7 @@ def _shader(features: Features) -> tuple[str, dict[str, int]]:
     if features.int8_fragment is None or 4 * features.subgroup_size > features.max_invocations:
         name = "gemm_integer.dot" if features.packed_dot else "gemm_integer"
         return name, {"GROUP_SIZE": 128, "TILE_M": 64, "TILE_N": 64}
-    m, n, k = features.int8_fragment
+    m, n, k = astuple(features.int8_fragment)
     return "gemm_integer.cooperative", {
         "GROUP_SIZE": 4 * features.subgroup_size,
         "TILE_M": 4 * m,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from vkdelegate.ir.features import Features
+from vkdelegate.format.target import Features
 
-INVOCATIONS_PER_CORE = 1024  # roughly what it takes to hide memory latency
 _MOST_SMALL_DIVIDENDS = 1 << 20
 
 

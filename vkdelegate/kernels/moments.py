@@ -11,7 +11,7 @@ from vkdelegate.ir.expr import Expr, Position, as_float, call
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
-from vkdelegate.kernels.launch import INVOCATIONS_PER_CORE, team_constants, team_groups
+from vkdelegate.kernels.launch import team_constants, team_groups
 from vkdelegate.kernels.rows import Reduction, reduce
 
 _TEAM_SIZE = 8
@@ -22,7 +22,7 @@ def group_moments(builder: Builder, x: Tensor, groups: int) -> tuple[Tensor, Exp
     """The mean and the biased variance of [batch, *image, channels], as [batch, 1, groups, 1]."""
     images, *size, channels = x.shape
     pixels, quads = prod(size), images * ceil_div(channels, 4)
-    filling = quads * pixels * _TEAM_SIZE // (builder.features.cores * INVOCATIONS_PER_CORE * 2)
+    filling = quads * pixels * _TEAM_SIZE // (builder.tuning.filling_invocations * 2)
     length = min(max(filling // _TEAM_SIZE * _TEAM_SIZE, _SHORTEST_STRIP), _LONGEST_STRIP)
     strips = ceil_div(pixels, length)
     partial = builder.empty((images, strips, 2, channels), DType.FLOAT32)

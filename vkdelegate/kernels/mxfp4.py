@@ -64,7 +64,7 @@ def multiply(builder: Builder, a: Tensor | Matrix, b: Matrix, dtype: DType) -> T
         values = builder.reshape(values, shape)
         scales = builder.reshape(a.scales, (*shape[:3], 1))
     if count > MOST_ROWS:
-        half = builder.features.fragment is not None and (builder.half or is_half(values))
+        half = builder.features.fragment is not None and (builder.context.half or is_half(values))
         ranges = [_Range(builder, each, half) for each in (b, a) if isinstance(each, Matrix)]
         left = values
         if isinstance(a, Matrix):

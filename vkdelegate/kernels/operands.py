@@ -15,7 +15,7 @@ def is_half(tensor: Tensor) -> bool:
 
 def multiplies_in_half(builder: Builder, *operands: Tensor) -> bool:
     """Whether a product of these may, and can, run on cooperative matrices."""
-    allowed = builder.half or all(map(is_half, operands))
+    allowed = builder.context.half or all(map(is_half, operands))
     return allowed and builder.features.fragment is not None
 
 

@@ -5,49 +5,47 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
+from vkdelegate.format.target import Features, Target
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import Chain
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.form import GIVEN, SAME, Form, Instruction, shared_form
+from vkdelegate.ir.chain_code import GIVEN, SAME, ChainCode, Instruction, shared_code
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import VECTOR_BYTES, Tensor, ceil_div
 from vkdelegate.kernels.launch import group_size
 
-_SMALLEST_TRANSPOSE = 16
 
-
-def choose_shader(step: Step, features: Features) -> Step:
-    chain = step.sink
+def choose_shader(step: Step, target: Target) -> Step:
+    chain, features = step.sink, target.features
     assert chain is not None
-    dim = _dimension_to_tile(chain.form)
+    dim = _dimension_to_tile(chain.code, target.tuning.least_transposed_side)
     if dim is not None:
         return _transpose(step, chain, dim, features)
     count, size = prod(chain.shape), group_size(features)
-    groups = ceil_div(count, size * chain.form.lanes)
+    groups = ceil_div(count, size * chain.code.width)
     return replace(step, groups=groups, constants={"GROUP_SIZE": size}, push=pushed(count=count))
 
 
-def _dimension_to_tile(form: Form) -> int | None:
+def _dimension_to_tile(code: ChainCode, least_side: int) -> int | None:
     """The dimension along which the loads are contiguous, if the store is along another."""
-    store = form.code[-1]
-    if len(form.shape) < 2 or not store.is_float or len(store.arguments) > 1:
+    store = code.instructions[-1]
+    if len(code.shape) < 2 or not store.is_float or len(store.arguments) > 1:
         return None
-    moving = [view.strides for view in form.loads if view.strides[-1] and any(view.strides[:-1])]
+    moving = [view.strides for view in code.loads if view.strides[-1] and any(view.strides[:-1])]
     dims = {strides.index(1) if 1 in strides else len(strides) - 1 for strides in moving}
-    if len(dims) != 1 or (dim := dims.pop()) == len(form.shape) - 1:
+    if len(dims) != 1 or (dim := dims.pop()) == len(code.shape) - 1:
         return None
-    return dim if min(form.shape[dim], form.shape[-1]) >= _SMALLEST_TRANSPOSE else None
+    return dim if min(code.shape[dim], code.shape[-1]) >= least_side else None
 
 
 def _transpose(step: Step, chain: Chain, dim: int, features: Features) -> Step:
     last = len(chain.shape) - 1
     batch = [other for other in range(last) if other != dim]
-    *work, store = chain.form.code
+    *work, store = chain.code.instructions
     reading = (*work, Instruction(SAME, True, store.arguments))
     writing = Instruction(GIVEN, True), store._replace(arguments=(1,))
-    source = Chain(shared_form(chain.shape, 0, reading), chain.storages)
-    sink = Chain(shared_form(chain.shape, 0, writing), chain.storages)
+    source = Chain(shared_code(chain.shape, 0, reading), chain.storages)
+    sink = Chain(shared_code(chain.shape, 0, writing), chain.storages)
     height, width = chain.shape[last], chain.shape[dim]
     batches = prod(chain.shape) // (height * width)
     tile = 64 if min(height, width) >= 256 and features.max_shared_bytes >= 32 * 1024 else 32

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import Expr, Position, where
-from vkdelegate.ir.features import Features
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, VECTOR_BYTES, Tensor, ceil_div
 from vkdelegate.kernels.launch import (
-    INVOCATIONS_PER_CORE,
     group_size,
     power_of_two_above,
     team_groups,
@@ -99,7 +98,7 @@ def project(
     for part, columns in matrix.pieces(builder, result):
         teams, codes = ceil_div(columns.shape[1], 4), part.codes
         for source, sink in builder.pieces(1, whole, sink_into(columns, 1)):
-            constants = _layout(builder.features, part, teams, min(sink.rows, MOST_ROWS))
+            constants = _layout(builder.target, part, teams, min(sink.rows, MOST_ROWS))
             groups = team_groups(constants, teams)
             pitch = codes.strides[0] // chunk_length(codes.storage.dtype)
             step = Step(
@@ -117,10 +116,11 @@ def project(
             builder.add(step)
 
 
-def _layout(features: Features, matrix: Matrix, teams: int, rows: int) -> dict[str, int]:
+def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, int]:
+    features, given = target.features, target.tuning.projection_layout
     length = chunk_length(matrix.format)
-    chunks, wanted = matrix.depth // length, features.cores * INVOCATIONS_PER_CORE
-    largest_group = group_size(features)
+    chunks, wanted = matrix.depth // length, target.tuning.filling_invocations
+    largest_group = group_size(features, given.group_size) if given else group_size(features)
     room = features.max_shared_bytes - 16 * largest_group - 64
     most_chunks = room // (rows * (length // 4 | 1) * 20)
     most_turns = 1 if matrix.format.bits == 4 else 4 if rows <= 2 else 2
@@ -129,8 +129,11 @@ def _layout(features: Features, matrix: Matrix, teams: int, rows: int) -> dict[s
     team = min(power_of_two_above(chunks), 32)
     while team * most_turns < chunks and 4 * team * teams <= wanted and team < largest_group:
         team *= 2
+    if given:
+        team, most_turns = min(given.team_size, largest_group), given.most_turns
     while team > most_chunks:
         team //= 2
-    size = largest_group if 8 * team * teams >= wanted else max(team, group_size(features, 128))
+    is_full = given is not None or 8 * team * teams >= wanted
+    size = largest_group if is_full else max(team, group_size(features, 128))
     turns = min(ceil_div(chunks, team), most_turns, most_chunks // team)
     return {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}

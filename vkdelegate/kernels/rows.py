@@ -14,7 +14,6 @@ from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
 from vkdelegate.kernels.launch import (
-    INVOCATIONS_PER_CORE,
     group_size,
     power_of_two_above,
     team_constants,
@@ -22,9 +21,7 @@ from vkdelegate.kernels.launch import (
     with_subgroups,
 )
 
-_MOST_HELD_QUADS = 8
 _LONGEST_NORMALIZED_ROW = 1 << 17
-_LONGEST_SERIAL_RUN = 128  # elements that one invocation reduces before a second pass is better
 
 
 class Reduction(IntEnum):
@@ -82,12 +79,12 @@ def normalize(
     sink = sink_into(result.permute(order), source.row_rank)
     for piece, target in builder.pieces(source.row_rank, source, sink):
         rows, quads = piece.rows, ceil_div(piece.columns, 4)
-        crowded = rows * quads > features.cores * INVOCATIONS_PER_CORE
+        crowded = rows * quads > builder.tuning.filling_invocations
         constants = team_constants(
             features, power_of_two_above(ceil_div(quads, 4 if crowded else 1))
         )
         held = ceil_div(quads, constants["TEAM_SIZE"])
-        fits = held <= _MOST_HELD_QUADS
+        fits = held <= builder.tuning.most_held_quads
         constants |= {"KIND": kind, "HELD": held if fits else 4, "FITS": fits}
         push = pushed(rows=rows, columns=piece.columns, epsilon=float(epsilon))
         shader, groups = with_subgroups("normalize", features), team_groups(constants, rows)
@@ -186,7 +183,7 @@ def _reduce_into(builder: Builder, source: Chain, target: Tensor, reduction: Red
 def _is_interleaved(source: Chain) -> bool:
     """Whether memory is contiguous from row to row rather than along a row."""
     chain = source.coalesced()
-    views = chain.form.loads
+    views = chain.code.loads
     along = any(view.strides[-1:] == (1,) for view in views) and chain.columns > 1
     return (
         chain.rows >= 8
@@ -202,11 +199,12 @@ def _largest_team(builder: Builder, source: Chain) -> int:
 def _parts(builder: Builder, source: Chain) -> int:
     """Into how many parts to cut long rows, when there are too few to occupy the device."""
     team = _largest_team(builder, source)
-    if source.columns <= team * _LONGEST_SERIAL_RUN:
+    longest = team * builder.tuning.longest_serial_run
+    if source.columns <= longest:
         return 1
-    wanted = builder.features.cores * INVOCATIONS_PER_CORE // (source.rows * team)
+    wanted = builder.tuning.filling_invocations // (source.rows * team)
     # Long serial sums also lose precision.
-    needed = ceil_div(source.columns, team * _LONGEST_SERIAL_RUN * 16)
+    needed = ceil_div(source.columns, longest * 16)
     return max(min(wanted, source.columns // (team * 16)), needed)
 
 
@@ -217,14 +215,14 @@ def _add_reduction(
         return
     features, parts = builder.features, sink.rows // source.rows
     length = round_up(ceil_div(source.columns, parts), 4)
-    crowded = sink.rows * length > 16 * features.cores * INVOCATIONS_PER_CORE
+    crowded = sink.rows * length > 16 * builder.tuning.filling_invocations
     team = min(
         power_of_two_above(ceil_div(length, 16 if crowded else 4)), _largest_team(builder, source)
     )
     constants = team_constants(features, team, _is_interleaved(source))
     constants |= {
         "OPERATION": reduction,
-        "ON_FLOATS": source.form.code[-1].is_float,
+        "ON_FLOATS": source.code.instructions[-1].is_float,
         "WANTS_COLUMN": wants_column,
     }
     push = pushed(rows=source.rows, columns=source.columns, parts=parts, part_length=length)

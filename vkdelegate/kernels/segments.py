@@ -58,7 +58,7 @@ def _add(
         )
         step = Step(
             "segments",
-            # Enough for one lane each: fusion may still change how many the source has.
+            # Enough for one component each: fusion may still change how many the source has.
             ceil_div(source.rows * source.columns, size),
             {"GROUP_SIZE": size, "OPERATION": fold, "ON_FLOATS": totals.is_float},
             push,

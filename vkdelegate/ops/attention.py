@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
@@ -11,7 +12,7 @@ from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels.attention import flash_attention
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.matmul import product
+from vkdelegate.ops.matmul import matmul, product
 from vkdelegate.ops.rearrangement import cat
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
@@ -76,6 +77,62 @@ def attention(
     if result is None:
         result = _by_products(builder, q, k, v, mask, scale, causal, empty_is_zero)
     return as_tensor(builder, builder.reshape(result, shape[-rank:]), query.dtype)
+
+
+@operator("fused::attention")
+def written_out_attention(
+    builder: Builder,
+    weights: Tensor,
+    value: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    scalings: Sequence[tuple[float, int]],
+    bias: Tensor | None,
+    biased: Tensor | None,
+    is_safe: bool,
+    views: Sequence[tuple[Tensor, Tensor]],
+    reductions: Sequence[tuple[Tensor, int]],
+) -> Tensor:
+    """`weights @ value`, where the weights are a softmax of `query @ keys`, scaled and `biased`.
+
+    See compiler/rewrites/attention.py. Each scaling is a number and its exponent.
+    """
+    if not (
+        query.is_float
+        and (bias is None or bias.is_float)
+        and all(_same_batch(*pair) for pair in ((query, keys), (weights, value)))
+        and keys.shape[-1] == weights.shape[-1]
+        and all(0 < number < math.inf for number, _ in scalings)
+        and all(dim in (-1, tensor.rank - 1) for tensor, dim in reductions)
+        and all(_regroups(*pair) and _has_rows_of(pair[0], weights) for pair in views)
+    ):
+        return matmul(builder, weights, value)
+    scale = math.prod(float(number) ** exponent for number, exponent in scalings)
+    mask = None if bias is None or biased is None else bias.expand(biased.shape)
+    batch = (weights if mask is None else mask).shape[:-2]
+    query, keys, value = (
+        builder.reshape(each, (*batch, *each.shape[-2:])) for each in (query, keys, value)
+    )
+    result = attention(
+        builder, query, keys.transpose(), value, mask, 0, False, scale, False, is_safe
+    )
+    return builder.reshape(result, (*weights.shape[:-1], value.shape[-1]))
+
+
+def _same_batch(left: Tensor, right: Tensor) -> bool:
+    return left.rank == right.rank > 1 and left.shape[:-2] == right.shape[:-2]
+
+
+def _regroups(made: Tensor, view: Tensor) -> bool:
+    """Whether the view differs at most in how its batch is cut into dimensions."""
+    is_whole = view.storage is made.storage and view.numel == made.numel
+    is_dense = made.is_contiguous and view.is_contiguous
+    return is_whole and is_dense and view.shape[-2:] == made.shape[-2:]
+
+
+def _has_rows_of(tensor: Tensor, other: Tensor) -> bool:
+    same_count = math.prod(tensor.shape[:-1]) == math.prod(other.shape[:-1])
+    return same_count and tensor.shape[-2:-1] == other.shape[-2:-1]
 
 
 def _with_heads(builder: Builder, x: Tensor, batch: tuple[int, ...], heads: int) -> Tensor:

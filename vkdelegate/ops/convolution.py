@@ -99,7 +99,7 @@ def _multiply_patches(builder: Builder, image: Tensor, filters: Tensor, size: Sh
     patches = image.restride((batch, *size, channels, *taps), strides)
     depth = channels * prod(taps)
     rows = builder.copy(patches)
-    if builder.half:
+    if builder.context.half:
         rows.storage.dtype = DType.FLOAT16
     columns = builder.reshape(filters.move(-1, 1), (outputs, depth)).transpose()
     return product(builder, builder.reshape(rows, (batch, *size, depth)), columns)

@@ -13,7 +13,6 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Position, as_float, call, cast, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.projections import note_conversion
 from vkdelegate.ops.promotion import Scalar, result_type, type_of_number
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
@@ -21,9 +20,7 @@ from vkdelegate.ops.traits import Trait
 
 @operator("_to_copy")
 def convert(builder: Builder, x: Tensor, dtype: DType | None, *placement: object) -> Tensor:
-    result = x if dtype is None else as_tensor(builder, x, dtype)
-    note_conversion(builder, x, result)
-    return result
+    return x if dtype is None else as_tensor(builder, x, dtype)
 
 
 @operator("_local_scalar_dense")

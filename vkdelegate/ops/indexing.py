@@ -11,8 +11,8 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, Shape, broadcast_shapes, positions, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.ops.arguments import require
+from vkdelegate.ops.fused_operands import Origins, dequantized, dequantized_rows
 from vkdelegate.ops.layouts import at_least_vector, compute_like
-from vkdelegate.ops.projections import dequantized, dequantized_rows
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -91,9 +91,11 @@ def index(builder: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tens
 
 
 @operator("embedding", traits=Trait.MOVES | Trait.TAKES_INDICES | Trait.TAKES_SIZES)
-def embedding(builder: Builder, table: Tensor, indices: Tensor, *for_training: object) -> Tensor:
+def embedding(
+    builder: Builder, table: Tensor, indices: Tensor, *for_training: object, origins: Origins = ()
+) -> Tensor:
     require(table.rank == 2, "the table must be a matrix")
-    if quantized := dequantized(builder, table):
+    if quantized := dequantized(origins, table):
         row = checked_index(builder, placed(indices, 0, indices.rank + 2), table.shape[0]).value
         return dequantized_rows(builder, quantized, row, list(indices.shape))
     return _select(builder, table, [indices], from_end=False)

@@ -14,7 +14,7 @@ from vkdelegate.kernels import gemm, integer_gemm
 from vkdelegate.kernels.operands import stacked
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.projections import note_stack, product_from_origins
+from vkdelegate.ops.fused_operands import Origins, product_from_origins, stack_origin
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.views import split_with_sizes
@@ -24,27 +24,39 @@ _UINT8_MIDDLE = 128
 
 @operator("mm", "bmm", "mv", "dot", traits=Trait.PRODUCT)
 @operator("matmul", whole=True, traits=Trait.PRODUCT)
-def matmul(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
-    return as_tensor(builder, product(builder, a, b), a.dtype)
+def matmul(builder: Builder, a: Tensor, b: Tensor, *, origins: Origins = ()) -> Tensor:
+    return as_tensor(builder, product(builder, a, b, origins), a.dtype)
 
 
 @operator("linear", whole=True, traits=Trait.PRODUCT | Trait.BIAS_THIRD)
-def linear(builder: Builder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    result = product(builder, x, weight.transpose(0, -1))
+def linear(
+    builder: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    origins: Origins = (),
+) -> Tensor:
+    result = product(builder, x, weight.transpose(0, -1), origins)
     return as_tensor(builder, result if bias is None else result + bias, x.dtype)
 
 
 @operator("fused::linears")
 def linears(
-    builder: Builder, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
+    builder: Builder,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    origins: Origins = (),
 ) -> list[Tensor]:
     """Several linear layers on one input."""
     sizes = tuple(weight.shape[0] for weight in weights)
     has_bias = any(bias is not None for bias in biases)
     bias = builder.prepacked(stacked, sizes, *biases) if has_bias else None
     weight = builder.prepacked(stacked, sizes, *weights)
-    note_stack(builder, weights, weight)
-    return split_with_sizes(builder, linear(builder, x, weight, bias), sizes, -1)
+    origins = (*origins, stack_origin(builder, origins, weights, weight))
+    return split_with_sizes(builder, linear(builder, x, weight, bias, origins=origins), sizes, -1)
 
 
 @operator("_int_mm")
@@ -68,9 +80,16 @@ def _column_sums(builder: Builder, matrix: Tensor) -> Tensor:
 
 @operator("addmm", "baddbmm", "addmv", traits=Trait.PRODUCT | Trait.BIAS_FIRST)
 def addmm(
-    builder: Builder, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float
+    builder: Builder,
+    bias: Tensor,
+    a: Tensor,
+    b: Tensor,
+    beta: float,
+    alpha: float,
+    *,
+    origins: Origins = (),
 ) -> Tensor:
-    result: Expr = product(builder, a, b)
+    result: Expr = product(builder, a, b, origins)
     if not a.is_float:
         alpha, beta = int(alpha), int(beta)
     if alpha != 1:
@@ -97,16 +116,16 @@ def trilinear(builder: Builder, *arguments: Any) -> Tensor:
     return builder.reshape(as_tensor(builder, result, factors[0].dtype), kept)
 
 
-def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
+def product(builder: Builder, a: Tensor, b: Tensor, origins: Origins = ()) -> Tensor:
     """`torch.matmul`, with a float32 or int64 result."""
     require(
         a.rank and b.rank and a.is_float == b.is_float,
         "it multiplies two matrices or vectors of one type",
     )
     if a.rank == 1:
-        return product(builder, a.unsqueeze(0), b).select(-2 if b.rank > 1 else -1, 0)
+        return product(builder, a.unsqueeze(0), b, origins).select(-2 if b.rank > 1 else -1, 0)
     if b.rank == 1:
-        return product(builder, a, b.unsqueeze(1)).select(-1, 0)
+        return product(builder, a, b.unsqueeze(1), origins).select(-1, 0)
     require(a.shape[-1] == b.shape[-2], f"shapes {a.shape} and {b.shape} cannot be multiplied")
     batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
     shape = (*batch, a.shape[-2], b.shape[-1])
@@ -114,7 +133,7 @@ def product(builder: Builder, a: Tensor, b: Tensor) -> Tensor:
         terms = a.unsqueeze(-1) * b.unsqueeze(-3)
         return reduce(builder, terms, [len(shape) - 1], Reduction.SUM).select(-2, 0)
 
-    if (shortcut := product_from_origins(builder, a, b)) is not None:
+    if (shortcut := product_from_origins(builder, a, b, origins)) is not None:
         return shortcut
     result = builder.empty(shape, DType.FLOAT32)
     a, b = a.expand((*batch, *a.shape[-2:])), b.expand((*batch, *b.shape[-2:]))

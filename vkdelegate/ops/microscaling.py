@@ -11,7 +11,7 @@ from vkdelegate.kernels.mxfp4 import BIAS, BLOCK, NOT_A_NUMBER
 from vkdelegate.kernels.projection import Matrix
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.projections import Dequantized, mxfp4_matrix, note
+from vkdelegate.ops.fused_operands import mxfp4_matrix
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -49,10 +49,7 @@ def dequantize_mxfp4(builder: Builder, codes: Tensor, scales: Tensor, dtype: DTy
     values = mxfp4.unit_values(codes.unflatten(-1, (scales.shape[-1], BLOCK // 2)))
     values = mxfp4.scaled(values, scales.unsqueeze(-1).unsqueeze(-1))
     result = builder.compute(values, dtype, order=range(codes.rank + 2))
-    result = builder.reshape(result, (*codes.shape[:-1], 2 * codes.shape[-1]))
-    if codes.rank == 2:
-        note(builder, Dequantized(result, codes, scales, is_mxfp4=True))
-    return result
+    return builder.reshape(result, (*codes.shape[:-1], 2 * codes.shape[-1]))
 
 
 @operator("vkdelegate::mxfp4_matmul", traits=Trait.TAKES_CODES)

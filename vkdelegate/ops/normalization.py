@@ -77,7 +77,7 @@ def _standardize(
     epsilon: float,
 ) -> _Statistics:
     length = prod(x.shape[dim] for dim in dims)
-    if length <= _LONGEST_ROW and not any(builder.wanted[1:]):
+    if length <= _LONGEST_ROW and not any(builder.context.wanted[1:]):
         value: Expr = normalize(builder, x, dims, Normalization.LAYER_NORM, epsilon)
         mean = scale = builder.empty(
             [1 if dim in dims else size for dim, size in enumerate(x.shape)], x.dtype
@@ -134,7 +134,7 @@ def group_norm(
     require(x.is_float and x.rank >= 2 and groups > 0, "it normalizes floats in at least one group")
     grouped = x.unflatten(1, (groups, channels // groups))
     is_large = x.numel > batch * groups * _LONGEST_ROW and x.rank > 2
-    if is_large and x.strides[1] == 1 and builder.fits(x) and not any(builder.wanted[1:]):
+    if is_large and x.strides[1] == 1 and builder.fits(x) and not any(builder.context.wanted[1:]):
         unread = builder.empty((batch, groups), x.dtype)
         return _channels_last_group_norm(builder, x, weight, bias, groups, epsilon), unread, unread
     shape = (groups, channels // groups, *[1] * (x.rank - 2))

@@ -129,7 +129,7 @@ def _maxima(builder: Builder, pooling: _Pooling) -> Tensor:
 
 def _maxima_and_indices(builder: Builder, pooling: _Pooling) -> tuple[Tensor, Tensor]:
     maxima = _maxima(builder, pooling)
-    if not builder.wanted[1]:
+    if not builder.context.wanted[1]:
         return maxima, builder.empty(maxima.shape, DType.INT64)
     values, inside, pixel = pooling.taps(builder)
     # Not `maxima`, which may be stored in less precision than the image is.

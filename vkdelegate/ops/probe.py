@@ -6,13 +6,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.features import Features
 from vkdelegate.ir.tensor import Storage, Tensor
 from vkdelegate.ops.table import apply
 
 # The weakest device, except that its bindings are as large as any device's can be.
-_FEATURES = Features(max_binding_bytes=1 << 31)
+_TARGET = Target().with_features(max_binding_bytes=1 << 31)
 
 
 class TensorSpec(NamedTuple):
@@ -22,7 +22,7 @@ class TensorSpec(NamedTuple):
 
 def probe(op: str, args: tuple[Any, ...]) -> list[TensorSpec | int | float | bool]:
     """The results of a call whose tensors are `TensorSpec`s. Raises `UnsupportedError`."""
-    results = apply(Builder(_FEATURES), op, [_with_tensors(argument) for argument in args])
+    results = apply(Builder(_TARGET), op, [_with_tensors(argument) for argument in args])
     return [
         TensorSpec(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in results
     ]

@@ -9,10 +9,9 @@ import numpy as np
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, as_expr, as_float, call, cast, clamp
-from vkdelegate.ir.tensor import Place, Tensor, wrap_dim
+from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.projections import Dequantized, note
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -100,19 +99,7 @@ def dequantize_affine(
     zero = zero if isinstance(zero, Tensor) else zero or None
     if zero is not None:
         steps -= blocks.spread(zero)
-    result = blocks.join(steps * blocks.spread(scale), DType.FLOAT32 if dtype is None else dtype)
-
-    if codes.rank == 2 and codes.storage.place is Place.WEIGHT and block[0] in (1, codes.shape[0]):
-
-        def by_row(parameter: Tensor | float) -> Tensor:
-            if not isinstance(parameter, Tensor):
-                parameter = builder.compute(parameter, DType.FLOAT32)
-            return builder.reshape(parameter, blocks.counts).expand((codes.shape[0], groups))
-
-        groups = blocks.counts[1]
-        zeros = None if zero is None else by_row(zero)
-        note(builder, Dequantized(result, codes, by_row(scale), zeros))
-    return result
+    return blocks.join(steps * blocks.spread(scale), DType.FLOAT32 if dtype is None else dtype)
 
 
 @operator("torchao::choose_qparams_affine", traits=Trait.TAKES_CODES | Trait.SCALES)

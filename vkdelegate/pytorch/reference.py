@@ -66,7 +66,7 @@ class Reference:
         if not value.data_key or 0 in shape:
             return torch.zeros(shape, dtype=dtype)
         raw = torch.frombuffer(bytearray(self._data[value.data_key]), dtype=torch.uint8)
-        stored = value.dtype if value.stored is None else value.stored
+        stored = value.stored_type
         if stored in _NIBBLES:
             codes = torch.stack([raw & 15, raw >> 4], 1).flatten()[: math.prod(shape)]
             return torch.tensor(_NIBBLES[stored], dtype=dtype)[codes.long()].view(shape)

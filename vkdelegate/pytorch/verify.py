@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkdelegate.api.comparison import default_tolerance, difference
+from vkdelegate.api.inspector import Inspector, WatchedCall
 from vkdelegate.api.model import Model, load
 from vkdelegate.api.signature import Signature
 from vkdelegate.errors import ExportError, FormatError, InputError, UnsupportedError
@@ -106,7 +107,7 @@ def verify_file(
     if read_inputs is None:
         return verify(program, tolerance=tolerance, device=device, **options)
     with load(export(program, **options) or b"", device=device) as loaded:
-        signature = loaded._method.signature
+        signature = Inspector(loaded).signature
         leaves = [
             _as_torch(spec.convert(value), getattr(spec, "dtype", ""))
             for spec, value in zip(signature.inputs, read_inputs(signature))
@@ -138,13 +139,15 @@ def _compare(
 ) -> Verification:
     from vkdelegate.pytorch.culprit import as_numpy  # it needs a Vulkan loader
 
-    method = loaded._method
-    with loaded._loaded.watching() as calls:
-        actual = method.run(method.signature.bind(*pytree.tree_map(_as_torch, (args, kwargs))))
+    inspector = Inspector(loaded)
+    with inspector.watching() as calls:
+        actual = inspector.run(
+            inspector.signature.bind(*pytree.tree_map(_as_torch, (args, kwargs)))
+        )
     expected = pytree.tree_leaves(_run_eagerly(model, *pytree.tree_map(_as_torch, (args, kwargs))))
     errors = [difference(as_numpy(ours), as_numpy(its)) for ours, its in zip(actual, expected)]
     if tolerance is None:
-        tolerance = default_tolerance(delegate.graph for delegate, _ in calls)
+        tolerance = default_tolerance(call.delegate.graph for call in calls)
     error = max(errors, default=0.0) if len(actual) == len(expected) else math.inf
     result = Verification(error, tolerance)
     try:
@@ -172,14 +175,15 @@ def _run_eagerly(model: torch.nn.Module | ExportedProgram, args: Any, kwargs: An
                     buffer.copy_(contents)
 
 
-def _explain(result: Verification, loaded: Model, calls: list[Any]) -> Verification:
+def _explain(result: Verification, loaded: Model, calls: list[WatchedCall]) -> Verification:
     from vkdelegate.pytorch.culprit import find_culprit
 
     loaded.reset_state()
-    weights, data = loaded._loaded._weights, loaded._loaded.file.named_data
-    for delegate, inputs in calls:
-        reference = Reference(delegate.graph, data, inputs)
-        if found := find_culprit(delegate.graph, weights, reference, inputs, result.tolerance):
+    weights = Inspector(loaded).weights
+    for call in calls:
+        graph = call.delegate.graph
+        reference = Reference(graph, weights.named_data, call.inputs)
+        if found := find_culprit(graph, weights, reference, call.inputs, result.tolerance):
             break
     else:
         return replace(

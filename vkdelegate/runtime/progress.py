@@ -6,6 +6,9 @@ import os
 import sys
 from contextlib import suppress
 from time import monotonic
+from typing import TypeVar
+
+_Self = TypeVar("_Self")
 
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
@@ -27,7 +30,7 @@ class Progress:
             self._width = len(line)
             _show(f"\r{line}")
 
-    def __enter__(self) -> Progress:
+    def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -1,24 +1,22 @@
-"""The constants and the state of one loaded file, which all its methods share."""
+"""The weights and the state of one loaded file, which all its methods share."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.compiler.compute_graph import ComputeGraph
-from vkdelegate.compiler.nodes import PrepackNode
-from vkdelegate.errors import FormatError
-from vkdelegate.format.dtypes import DType
-from vkdelegate.format.graph import Role, Value
-from vkdelegate.ir.builder import Prepacks
-from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.compiler.compiler import Compiler
+from vkdelegate.errors import FormatError, missing_weight_error
+from vkdelegate.format.executable import BufferKind, BufferSpec, Executable
+from vkdelegate.format.target import Target
 from vkdelegate.runtime.progress import Progress
+from vkdelegate.runtime.recording import Recording
 from vkdelegate.vk import staging
 from vkdelegate.vk.device import Device
 from vkdelegate.vk.memory import Allocation
@@ -26,135 +24,139 @@ from vkdelegate.vk.memory import Allocation
 _PREPACK_BATCH_BYTES = 256 << 20  # bounds the memory held twice, as stored and as packed
 
 
+class SharedWeights(WeakValueDictionary[tuple[Device, str], Allocation]):
+    """Lets files hold equal weights once. It trusts their keys, so it is for our own exports."""
+
+
 class Weights:
-    """A weight reaches the device when it is first needed, and only in the form that is."""
+    """A weight reaches the device when it is first needed, and only in the layout that is."""
 
-    def __init__(self, device: Device, named_data: Mapping[str, memoryview]) -> None:
-        self.device = device
-        self.prepacks = Prepacks()
-        self.lock = threading.RLock()  # held for each call, since methods share state
-        self.resident: dict[Storage, Allocation] = {}
-        self.calls: list[tuple[Any, list[Any]]] | None = None  # tools collect delegate calls here
-        self.named_data = named_data
-        self._storages: dict[Hashable, Storage] = {}
-        self._keys: dict[Storage, str] = {}
-
-    def tensor(self, value: Value) -> Tensor:
-        shape = tuple(size for size in value.shape if isinstance(size, int))
-        stored = value.dtype if value.stored is None else value.stored
-        if len(shape) != len(value.shape) or stored.is_float != value.dtype.is_float:
-            raise FormatError(
-                f"The file is damaged: {value.name!r} has an impossible shape or type."
-            )
-        is_state = value.role is Role.STATE
-        storage = Storage(stored, prod(shape), Place.STATE if is_state else Place.WEIGHT)
-        identity = value.name if is_state else (value.data_key, stored, storage.count)
-        if identity not in self._storages and (value.data_key or not is_state):
-            self._check_data(value, storage)
-            self._keys[storage] = value.data_key
-        shared = self._storages.setdefault(identity, storage)
-        if shared.count != storage.count or shared.dtype.is_float != stored.is_float:
-            raise FormatError(f"The file's methods disagree about the state {value.name!r}.")
-        return Tensor(shared, value.dtype, shape)
-
-    def _check_data(self, value: Value, storage: Storage) -> None:
-        if value.data_key not in self.named_data:
-            raise FormatError(
-                f"The weight {value.name!r} is not in the file. If the model was exported with "
-                "external weights, load it with its .ptd file."
-            )
-        data = np.frombuffer(self.named_data[value.data_key], np.uint8)
-        if len(data) != (needed := storage.dtype.byte_size(storage.count)):
-            raise FormatError(
-                f"The file is damaged: {value.name!r} has {len(data)} bytes, not {needed}."
-            )
-        # Operators count on booleans being 0 or 1, and turn them into indices.
-        if storage.dtype is DType.BOOL and data.max(initial=0) > 1:
-            raise FormatError(f"The file is damaged: {value.name!r} is not all 0 and 1.")
-        if storage.dtype is DType.BOOL and storage.place is Place.WEIGHT:
-            storage.is_all_true = bool(data.all())
-
-    def require(self, storages: Iterable[Storage]) -> None:
-        """Puts these weights and this state on the device, unless they are there already."""
-        missing = [
-            each
-            for each in storages
-            if each.place in (Place.WEIGHT, Place.STATE) and each not in self.resident
-        ]
-        if missing:
-            with Progress(self._bytes_to_read(missing)) as progress, ExitStack() as undo:
-                self.resident |= self._make(missing, progress, undo)
-                undo.pop_all()
-
-    def _bytes_to_read(self, storages: list[Storage]) -> int:
-        waiting, seen, total = storages.copy(), set(storages), 0
-        while waiting:
-            storage = waiting.pop()
-            total += storage.byte_size if storage in self._keys else 0
-            sources = PrepackNode(storage, self.prepacks.steps.get(storage, [])).sources() - seen
-            seen |= sources
-            waiting += [source for source in sources if source not in self.resident]
-        return total
-
-    def _allocate(self, sizes: list[int], purpose: str, held: ExitStack) -> list[Allocation]:
-        allocations = self.device.memory.allocate_all(sizes, purpose)
-        for allocation in allocations:
-            held.callback(allocation.free)
-        return allocations
-
-    def _make(
-        self, storages: list[Storage], progress: Progress, held: ExitStack
-    ) -> dict[Storage, Allocation]:
-        """Closing `held` frees the results."""
-        sizes = [storage.byte_size for storage in storages]
-        made = dict(zip(storages, self._allocate(sizes, "The model's weights", held), strict=True))
-        steps = self.prepacks.steps
-        done = {each: made[each] for each in storages if each not in steps}
-        transfers = [(self._bytes(each), memory) for each, memory in done.items()]
-        staging.upload(self.device, transfers, progress.advance)
-        # Recipes are listed in the order in which they were met, so each follows its sources.
-        derived = [PrepackNode(each, steps[each]) for each in steps if each in made]
-        batch: list[PrepackNode] = []
-        size = 0
-        for node in derived:
-            batch.append(node)
-            size += max(node.result.byte_size, sum(each.byte_size for each in node.sources()))
-            done[node.result] = made[node.result]
-            if size >= _PREPACK_BATCH_BYTES or node is derived[-1]:
-                self._prepack(batch, self.resident | done, progress)
-                batch, size = [], 0
-        return made
-
-    def _prepack(
-        self, nodes: list[PrepackNode], present: dict[Storage, Allocation], progress: Progress
+    def __init__(
+        self,
+        device: Device,
+        named_data: Mapping[str, memoryview],
+        target: Target | None = None,
+        shared: SharedWeights | None = None,
     ) -> None:
-        sources = dict.fromkeys(source for node in nodes for source in node.sources())
-        graph = ComputeGraph(self.device.features, [step for node in nodes for step in node.steps])
-        with ExitStack() as held:
-            present |= self._make([each for each in sources if each not in present], progress, held)
-            arenas = self._allocate(graph.memory.arenas, "Weights that are being packed", held)
-            addresses = {storage: (memory, 0) for storage, memory in present.items()}
-            for commands in graph.record(self.device, arenas, addresses):
-                commands.run()
+        self.device, self.named_data = device, named_data
+        self.compiler = Compiler(target or device.target, named_data)
+        self.lock = threading.RLock()  # held for each call, since methods share state
+        self.resident: dict[str, Allocation] = {}
+        self.watcher: Callable[[Any, list[Any]], None] | None = None  # told of each delegate call
+        self._state: list[BufferSpec] = []
+        self._shared = shared
 
-    def _bytes(self, storage: Storage) -> NDArray[np.uint8] | None:
-        return (
-            np.frombuffer(self.named_data[self._keys[storage]], np.uint8)
-            if storage in self._keys
-            else None
-        )
+    def require(self, executable: Executable) -> None:
+        """Puts its weights and its state on the device, unless they are there already."""
+        missing = []
+        for buffer in executable.buffers:
+            if buffer.name and buffer.name not in self.resident:
+                if self._shared and (found := self._shared.get((self.device, buffer.name))):
+                    self.resident[buffer.name] = found
+                else:
+                    missing.append(buffer)
+        if not missing:
+            return
+        with _Loading(self, executable, missing) as loading, ExitStack() as undo:
+            self.resident |= loading.make(missing, undo)
+            undo.pop_all()
+        for buffer in missing:
+            if buffer.kind is BufferKind.STATE:
+                self._state.append(buffer)
+            elif self._shared is not None:
+                self._shared[self.device, buffer.name] = self.resident[buffer.name]
+
+    def contents(self, buffer: BufferSpec) -> NDArray[np.uint8] | None:
+        """What a buffer starts as. None stands for zeros."""
+        if not buffer.data_key:
+            return None
+        if buffer.data_key not in self.named_data:
+            raise missing_weight_error(buffer.data_key)
+        data = np.frombuffer(self.named_data[buffer.data_key], np.uint8)
+        if len(data) > buffer.size:
+            raise FormatError(f"The file is damaged: the weight {buffer.data_key!r} is too long.")
+        return data
 
     def reset_state(self) -> None:
         with self.lock:
-            state = [
-                (self._bytes(each), memory)
-                for each, memory in self.resident.items()
-                if each.place is Place.STATE
-            ]
+            state = [(self.contents(each), self.resident[each.name]) for each in self._state]
             staging.upload(self.device, state)
 
     def close(self) -> None:
         with self.lock:
-            while self.resident:
-                self.resident.popitem()[1].free()
-            self.named_data = {}
+            own = self.resident if self._shared is None else [each.name for each in self._state]
+            for name in own:  # a shared weight goes once its last holder lets go
+                self.resident[name].free()
+            self.resident, self._state, self.named_data = {}, [], {}
+            self.compiler.held.forget_data()
+
+
+class _Loading(Progress):
+    """Fills the buffers that one executable lacks."""
+
+    def __init__(self, weights: Weights, executable: Executable, missing: list[BufferSpec]) -> None:
+        self._weights, self._device = weights, weights.device
+        self._prepacks = {_result(each).name: each for each in executable.prepacks}
+        needed = set(missing)
+        for prepack in reversed(executable.prepacks):
+            if _result(prepack) in needed:
+                needed.update(
+                    each for each in _sources(prepack) if each.name not in weights.resident
+                )
+        super().__init__(sum(buffer.size for buffer in needed if buffer.data_key))
+
+    def make(self, buffers: list[BufferSpec], held: ExitStack) -> dict[str, Allocation]:
+        """Closing `held` frees the results."""
+        memory = self._allocate([buffer.size for buffer in buffers], "The model's weights", held)
+        made = {buffer.name: allocation for buffer, allocation in zip(buffers, memory)}
+        plain = [buffer for buffer in buffers if buffer.kind is not BufferKind.PACKED]
+        transfers = [(self._weights.contents(buffer), made[buffer.name]) for buffer in plain]
+        staging.upload(self._device, transfers, self.advance)
+
+        done = {buffer.name: made[buffer.name] for buffer in plain}
+        prepacks = [prepack for name, prepack in self._prepacks.items() if name in made]
+        batch: list[Executable] = []
+        size = 0
+        for prepack in prepacks:
+            batch.append(prepack)
+            result = _result(prepack)
+            size += max(result.size, sum(source.size for source in _sources(prepack)))
+            done[result.name] = made[result.name]
+            if size >= _PREPACK_BATCH_BYTES or prepack is prepacks[-1]:
+                self._prepack(batch, self._weights.resident | done)
+                batch, size = [], 0
+        return made
+
+    def _prepack(self, batch: list[Executable], present: dict[str, Allocation]) -> None:
+        sources = dict.fromkeys(source for prepack in batch for source in _sources(prepack))
+        self._device.pipelines.get(each for prepack in batch for each in prepack.pipelines)
+        with ExitStack() as held:
+            present |= self.make([each for each in sources if each.name not in present], held)
+            for prepack in batch:
+                with ExitStack() as scratch:
+                    memory = [
+                        present.get(each.name) or self._scratch(each, scratch)
+                        for each in prepack.buffers
+                    ]
+                    Recording(self._device, prepack, memory).run()
+
+    def _scratch(self, buffer: BufferSpec, held: ExitStack) -> Allocation:
+        allocation = self._device.memory.allocate(buffer.size, host=buffer.kind is BufferKind.HOST)
+        held.callback(allocation.free)
+        return allocation
+
+    def _allocate(self, sizes: list[int], purpose: str, held: ExitStack) -> list[Allocation]:
+        allocations = self._device.memory.allocate_all(sizes, purpose)
+        for allocation in allocations:
+            held.callback(allocation.free)
+        return allocations
+
+
+def _result(prepack: Executable) -> BufferSpec:
+    port: Any = prepack.outputs[0]
+    result: BufferSpec = prepack.buffers[port.buffer]
+    return result
+
+
+def _sources(prepack: Executable) -> Iterable[BufferSpec]:
+    return [each for each in prepack.buffers if each.name and each != _result(prepack)]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from vkdelegate.errors import DeviceError
+from vkdelegate.format.executable import Dispatch, Stage
 from vkdelegate.vk.api import NULL, Handle, call, ffi, lib, vk
 from vkdelegate.vk.context import Owned, Submission
 from vkdelegate.vk.device import Device
@@ -16,21 +16,13 @@ _COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _TRANSFER = vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _SHADER_ACCESS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
 _TRANSFER_ACCESS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
-_BETWEEN_WAVES = vk.VkMemoryBarrier(
+_BETWEEN_STAGES = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=_SHADER_ACCESS
 )
 _AT_THE_END = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
     dstAccessMask=_SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT,
 )
-
-
-class Launch(NamedTuple):
-    pipeline: Pipeline
-    ranges: list[tuple[Handle, int, int]]  # a buffer, an offset and a size for each slot
-    push_constants: bytes
-    grid: tuple[int, int]
-    base: tuple[int, int] | None = None  # the first group, where this is a slice of a grid
 
 
 class Commands:
@@ -73,53 +65,70 @@ class Commands:
     def fill(self, target: Allocation, word: int = 0) -> None:
         lib.vkCmdFillBuffer(self._buffer, target.block.buffer, target.offset, target.size, word)
 
-    def dispatch(self, waves: Sequence[Sequence[Launch]], timed: bool = False) -> None:
-        """Records waves of independent launches, with a barrier between one wave and the next."""
-        launches = [launch for wave in waves for launch in wave]
-        if not launches:
+    def dispatch(
+        self,
+        stages: Sequence[Stage],
+        pipelines: Sequence[Pipeline],
+        memory: Sequence[Allocation],
+        timed: bool = False,
+    ) -> None:
+        """Records stages, with a barrier between one and the next."""
+        dispatches = [dispatch for stage in stages for dispatch in stage]
+        if not dispatches:
             return
-        buffer, sets, position = self._buffer, self._descriptor_sets(launches), 0
-        between, point = ffi.addressof(_BETWEEN_WAVES), vk.VK_PIPELINE_BIND_POINT_COMPUTE
-        stage, bound = vk.VK_SHADER_STAGE_COMPUTE_BIT, None
+        buffer, sets, position = (
+            self._buffer,
+            self._descriptor_sets(dispatches, pipelines, memory),
+            0,
+        )
+        between, point = ffi.addressof(_BETWEEN_STAGES), vk.VK_PIPELINE_BIND_POINT_COMPUTE
+        compute, bound = vk.VK_SHADER_STAGE_COMPUTE_BIT, None
         if timed:
-            self._start_timing(len(waves) + 1)
-        for index, wave in enumerate(waves):
+            self._start_timing(len(stages) + 1)
+        for index, stage in enumerate(stages):
             if index:
                 lib.vkCmdPipelineBarrier(
                     buffer, _COMPUTE, _COMPUTE, 0, 1, between, 0, NULL, 0, NULL
                 )
-            for pipeline, _, pushed, grid, base in wave:
-                if pipeline is not bound:
+            for number, _, pushed, grid, base, _, _, _ in stage:
+                if (pipeline := pipelines[number]) is not bound:
                     lib.vkCmdBindPipeline(buffer, point, pipeline.handle)
                     self._pipelines.append(bound := pipeline)
                 lib.vkCmdBindDescriptorSets(
                     buffer, point, pipeline.layout, 0, 1, sets + position, 0, NULL
                 )
-                lib.vkCmdPushConstants(buffer, pipeline.layout, stage, 0, len(pushed), pushed)
-                if base is None:
-                    lib.vkCmdDispatch(buffer, *grid, 1)
-                else:
+                lib.vkCmdPushConstants(buffer, pipeline.layout, compute, 0, len(pushed), pushed)
+                if any(base):
                     lib.vkCmdDispatchBase(buffer, *base, 0, *grid, 1)
+                else:
+                    lib.vkCmdDispatch(buffer, *grid, 1)
                 position += 1
             if timed:
                 lib.vkCmdWriteTimestamp(buffer, _COMPUTE, self._timestamps, index + 1)
 
-    def _descriptor_sets(self, launches: Sequence[Launch]) -> Handle:
-        ranges = ffi.new(
-            "VkDescriptorBufferInfo[]", [span for launch in launches for span in launch.ranges]
-        )
+    def _descriptor_sets(
+        self,
+        dispatches: Sequence[Dispatch],
+        pipelines: Sequence[Pipeline],
+        memory: Sequence[Allocation],
+    ) -> Handle:
+        spans = [
+            (memory[number].block.buffer, memory[number].offset + offset, size)
+            for dispatch in dispatches
+            for number, offset, size in dispatch.bindings
+        ]
+        ranges = ffi.new("VkDescriptorBufferInfo[]", spans)
+        used = [pipelines[dispatch.pipeline] for dispatch in dispatches]
         storage = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         sizes = [vk.VkDescriptorPoolSize(storage, len(ranges))]
         pool = self._own(
-            "DescriptorPool", vk.VkDescriptorPoolCreateInfo(maxSets=len(launches), pPoolSizes=sizes)
+            "DescriptorPool", vk.VkDescriptorPoolCreateInfo(maxSets=len(used), pPoolSizes=sizes)
         )
-        layouts = [launch.pipeline.set_layout for launch in launches]
+        layouts = [pipeline.set_layout for pipeline in used]
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
-        sets = ffi.new("VkDescriptorSet[]", len(launches))
+        sets = ffi.new("VkDescriptorSet[]", len(used))
         call("vkAllocateDescriptorSets", self._context.handle, ffi.addressof(info), sets)
-        targets = [
-            (sets[at], slot) for at, launch in enumerate(launches) for slot in launch.pipeline.slots
-        ]
+        targets = [(sets[at], slot) for at, pipeline in enumerate(used) for slot in pipeline.slots]
         tag = vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET
         writes = [
             (tag, NULL, *target, 0, 1, storage, NULL, ranges + at)
@@ -148,8 +157,8 @@ class Commands:
     def run(self) -> None:
         self._context.execute([self.submission])
 
-    def wave_seconds(self) -> list[float]:
-        """How long each wave took in the last run of a timed recording."""
+    def stage_seconds(self) -> list[float]:
+        """How long each stage took in the last run of a timed recording."""
         count, physical = self._timestamp_count, self._device.physical
         if not count:
             return []

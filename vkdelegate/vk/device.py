@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from vkdelegate.errors import DeviceError
-from vkdelegate.ir.features import LEVELS
+from vkdelegate.format.target import LEVELS
 from vkdelegate.vk import physical as offers
 from vkdelegate.vk.api import chained, vk
 from vkdelegate.vk.context import Context, release_overdue
@@ -41,7 +41,7 @@ class Device:
     def __init__(self, physical: offers.PhysicalDevice, level: str) -> None:
         self.physical = physical
         self.name = physical.name
-        self.features = physical.features.restricted(level)
+        self.target = physical.target.restricted(level)
         self.context = self._create()
         self.memory = Allocator(self.context)
         self.pipelines = Pipelines(self.context)
@@ -52,21 +52,22 @@ class Device:
             self.context.recover()
 
     def _create(self) -> Context:
+        features = self.target.features
         needed: dict[str, Any] = {}
         extensions = list(self.physical.extensions & {"VK_KHR_portability_subset"})
-        if self.features.subgroup_size:
+        if features.subgroup_size:
             needed |= offers.SUBGROUP_FEATURES
-        if self.features.fragment or self.features.int8_fragment:
+        if features.fragment or features.int8_fragment:
             needed |= offers.COOPERATIVE_FEATURES
             extensions.append(offers.COOPERATIVE_EXTENSION)
-        if self.features.int8_fragment:
+        if features.int8_fragment:
             needed |= offers.INT8_COOPERATIVE_FEATURES
-        if self.features.packed_dot:
+        if features.packed_dot:
             needed |= offers.DOT_FEATURES
-        if self.features.fragment_conversions:
+        if features.fragment_conversions:
             needed |= offers.SPIRV_1_6_FEATURES
         structs = [getattr(vk, name)(**dict.fromkeys(fields, 1)) for name, fields in needed.items()]
-        if self.features.fragment_conversions:
+        if features.fragment_conversions:
             conversions = offers.ConversionFeatures(enabled=True)
             structs.append(conversions.header)
             extensions.append(offers.CONVERSIONS_EXTENSION)

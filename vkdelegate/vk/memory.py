@@ -211,7 +211,7 @@ class Allocator:
 
     def _add_block(self, size: int, usual: int, host: bool) -> Block:
         physical = self._physical
-        largest = physical.features.max_allocation_bytes
+        largest = physical.target.features.max_allocation_bytes
         # What a large range leaves of a usual block would mostly go to waste.
         for attempt in (size if size > usual // 2 else usual, size):
             if attempt <= largest and len(self._blocks) < physical.most_allocations:

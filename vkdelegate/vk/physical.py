@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
-from vkdelegate.ir.features import Features, Fragment
+from vkdelegate.format.target import Features, Fragment, Quirk, Target
+from vkdelegate.format.tuning import Tuning
 from vkdelegate.vk.api import NULL, Handle, chained, ffi, lib, listing, text, vk
 
 KINDS = {  # in order of preference
@@ -74,7 +75,7 @@ class PhysicalDevice:
     driver: str
     api_version: str
     memory_bytes: int
-    features: Features
+    target: Target
     handle: Handle = field(repr=False)
     extensions: frozenset[str] = field(repr=False)
     queue_family: int = field(repr=False)
@@ -115,33 +116,37 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     if version >= (1, 3):
         buffers = _properties(handle, "VkPhysicalDeviceMaintenance4Properties")
         largest = min(largest, buffers.maxBufferSize)
+    features = Features(
+        max_invocations=min(invocations, subgroup_size * most_subgroups or invocations),
+        max_shared_bytes=limits.maxComputeSharedMemorySize,
+        max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
+        max_buffers=min(
+            limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
+        ),
+        max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
+        max_allocation_bytes=largest,
+        subgroup_size=subgroup_size,
+        fragment=fragment,
+        fragment_conversions=_converts(fragment, handle, extensions),
+        int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
+        packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
+    )
+    name, quirks = text(properties.deviceName), set()
+    if name.startswith("llvmpipe"):
+        quirks.add(Quirk.LOCKSTEP_SUBGROUPS)
+    if driver.startswith("NVIDIA "):
+        quirks.add(Quirk.PACKS_HALVES_EXACTLY)
+    cores = _cores(handle, extensions) or _TYPICAL_CORES.get(kind, Tuning.cores)
     return PhysicalDevice(
         index=index,
-        name=text(properties.deviceName),
+        name=name,
         kind=kind,
         driver=driver,
         api_version=f"{version[0]}.{version[1]}.{properties.apiVersion & 0xFFF}",
         memory_bytes=max(
             heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
         ),
-        features=Features(
-            max_invocations=min(invocations, subgroup_size * most_subgroups or invocations),
-            max_shared_bytes=limits.maxComputeSharedMemorySize,
-            max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
-            max_buffers=min(
-                limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
-            ),
-            max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
-            max_allocation_bytes=largest,
-            subgroup_size=subgroup_size,
-            lockstep_subgroups=text(properties.deviceName).startswith("llvmpipe"),
-            packs_halves_exactly=driver.startswith("NVIDIA "),
-            fragment=fragment,
-            fragment_conversions=_converts(fragment, handle, extensions),
-            int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
-            packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
-            cores=_cores(handle, extensions) or _TYPICAL_CORES.get(kind, Features.cores),
-        ),
+        target=Target(name, features, frozenset(quirks), Tuning(cores=cores)),
         handle=handle,
         extensions=extensions,
         queue_family=family,
@@ -227,7 +232,9 @@ def _fragment(instance: Handle, handle: Handle, int8: bool) -> Fragment | None:
         and not shape.saturatingAccumulation
     ]
     depths = (8, 16, 32) if int8 else (8, 16)
-    return max((s for s in shapes if {s.m, s.n} <= {8, 16} and s.k in depths), default=None)
+    return max(
+        (s for s in shapes if {s.m, s.n} <= {8, 16} and s.k in depths), key=astuple, default=None
+    )
 
 
 def _cores(handle: Handle, extensions: frozenset[str]) -> int:

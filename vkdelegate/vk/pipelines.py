@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from vkdelegate.format.executable import PipelineSpec
 from vkdelegate.glsl.module import PUSH_CONSTANT_BYTES
 from vkdelegate.threads import side_by_side
 from vkdelegate.vk import disk_cache
 from vkdelegate.vk.api import NULL, Handle, call, ffi, lib, vk
 from vkdelegate.vk.context import Context, Owned
-from vkdelegate.vk.pipeline_key import PipelineKey
 
 _MOST_PIPELINES = 1024  # beyond these, only recordings keep theirs alive
 
@@ -31,11 +31,11 @@ class Pipeline:
 class Pipelines:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._ready: OrderedDict[PipelineKey, Pipeline] = OrderedDict()
+        self._ready: OrderedDict[PipelineSpec, Pipeline] = OrderedDict()
         self._layouts: dict[tuple[int, ...], tuple[Handle, Handle, Owned]] = {}
         self._lock = threading.Lock()
 
-    def get(self, keys: Iterable[PipelineKey]) -> list[Pipeline]:
+    def get(self, keys: Iterable[PipelineSpec]) -> list[Pipeline]:
         """The pipelines for these keys. Missing ones are compiled side by side."""
         keys = list(keys)
         with self._lock:
@@ -64,26 +64,25 @@ class Pipelines:
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=pushed)
         self._layouts[slots] = owned.create("PipelineLayout", info), set_layout, owned
 
-    def _compile(self, keys: list[PipelineKey]) -> None:
+    def _compile(self, keys: list[PipelineSpec]) -> None:
         """Pipelines that are compiled together are stored together, and each has a file that names
         its batch. A cache for each would be large: NVIDIA's driver adds 1.5 MB to every one."""
-        codes = {key: key.program.spirv() for key in keys}
-        paths = {key: self._path(code + repr(key[1:]).encode()) for key, code in codes.items()}
+        paths = {key: self._path(key.spirv + repr(key[1:]).encode()) for key in keys}
         batches = {key: disk_cache.read(path) for key, path in paths.items()}
         stored = {name: disk_cache.read(self._path(name)) for name in set(batches.values()) if name}
         new = [key for key in keys if not stored.get(batches[key])]
         new_batch = hashlib.sha256(" ".join(paths[key].name for key in new).encode()).digest()
         batches |= dict.fromkeys(new, new_batch)
         for key in keys:
-            self._ensure_layout(key.program.slots)
+            self._ensure_layout(key.slots)
         with Owned(self._context) as scratch:
             caches = {
                 name: _open_cache(scratch, stored.get(name, b"")) for name in set(batches.values())
             }
 
-            def create(key: PipelineKey) -> None:
+            def create(key: PipelineSpec) -> None:
                 if key not in self._ready:
-                    self._ready[key] = self._create(key, codes[key], caches[batches[key]], scratch)
+                    self._ready[key] = self._create(key, caches[batches[key]], scratch)
 
             side_by_side(create, keys)
             if new:
@@ -94,8 +93,9 @@ class Pipelines:
     def _path(self, identity: bytes) -> Path:
         return disk_cache.path_for(self._context.physical.cache_id, identity)
 
-    def _create(self, key: PipelineKey, code: bytes, cache: Handle, scratch: Owned) -> Pipeline:
-        layout, set_layout, layout_owner = self._layouts[key.program.slots]
+    def _create(self, key: PipelineSpec, cache: Handle, scratch: Owned) -> Pipeline:
+        code = key.spirv
+        layout, set_layout, layout_owner = self._layouts[key.slots]
         entries = [(identifier, 4 * at, 4) for at, (identifier, _) in enumerate(key.constants)]
         entry_array = ffi.new("VkSpecializationMapEntry[]", entries)
         values = ffi.new("uint32_t[]", [value for _, value in key.constants])
@@ -116,11 +116,11 @@ class Pipelines:
         if key.subgroup_size:
             stage.pNext = ffi.addressof(required)
             stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
-        flags = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if key.sliced else 0
+        flags = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if key.is_sliced else 0
         info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=layout)
         owned = Owned(self._context)
         handle = owned.create("Pipeline", cache, 1, info, function="vkCreateComputePipelines")
-        return Pipeline(handle, layout, set_layout, key.program.slots, (owned, layout_owner))
+        return Pipeline(handle, layout, set_layout, key.slots, (owned, layout_owner))
 
     def _contents(self, cache: Handle) -> bytes:
         size = ffi.new("size_t*")

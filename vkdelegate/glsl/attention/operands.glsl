@@ -45,7 +45,7 @@ bool locate_tile() {
     uint batch = quotient(matrix, p.heads), head = matrix - batch * p.heads, key_head = quotient(head, p.heads_per_key_head);
     // The last queries go first, since under a causal mask they have the most work.
     first_query = ((matrix + 1) * tiles - 1 - group_index()) * TILE_QUERIES;
-    past_keys = CACHED ? min(uint(fetch_lanes(0, 0).x), p.keys - p.queries) : 0;
+    past_keys = CACHED ? min(uint(fetch_vector(0, 0).x), p.keys - p.queries) : 0;
     start_key = start_key_of(first_query);
     end_key = end_key_of(min(first_query + TILE_QUERIES, p.queries) - 1);
     first_row = matrix * p.queries;

@@ -11,34 +11,34 @@
 #include "chain/activations.glsl"
 
 // How many columns one run of each chain handles: 4 or 1.
-layout(constant_id = 93) const uint SOURCE_LANES = 1;
-layout(constant_id = 94) const uint SINK_LANES = 1;
+layout(constant_id = 93) const uint SOURCE_WIDTH = 1;
+layout(constant_id = 94) const uint SINK_WIDTH = 1;
 
 // The build defines this. It keeps everything above from being dropped as unused.
 void keep_vocabulary();
 
 // Linking replaces the bodies of these four.
-vec4 fetch_lanes(uint row, uint column) { keep_vocabulary(); return vec4(0); }
+vec4 fetch_vector(uint row, uint column) { keep_vocabulary(); return vec4(0); }
 Long fetch_long(uint row, uint column) { keep_vocabulary(); return Long(0); }
-void emit_lanes(uint row, uint column, vec4 values) { keep_vocabulary(); }
+void emit_vector(uint row, uint column, vec4 values) { keep_vocabulary(); }
 void emit_long(uint row, uint column, Long value) { keep_vocabulary(); }
 
 // Four columns from a multiple of four, which must be inside. Any beyond `columns` are `padding`.
 vec4 fetch4(uint row, uint column, uint columns, float padding) {
-    if (SOURCE_LANES == 4) return fetch_lanes(row, column);
-    // Lanes beyond the edge repeat the last column rather than branching, so that the loads overlap.
+    if (SOURCE_WIDTH == 4) return fetch_vector(row, column);
+    // Components beyond the edge repeat the last column rather than branching, so that the loads overlap.
     vec4 values;
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) values[lane] = fetch_lanes(row, min(column + lane, columns - 1)).x;
+    [[unroll]] for (uint i = 0; i < 4; i++) values[i] = fetch_vector(row, min(column + i, columns - 1)).x;
     return mix(vec4(padding), values, lessThan(column + uvec4(0, 1, 2, 3), uvec4(columns)));
 }
 
 void emit4(uint row, uint column, uint columns, vec4 values) {
-    if (SINK_LANES == 4) {
-        emit_lanes(row, column, values);
+    if (SINK_WIDTH == 4) {
+        emit_vector(row, column, values);
         return;
     }
-    for (uint lane = 0; lane < min(4, columns - column); lane++) {
-        emit_lanes(row, column + lane, values);
+    for (uint i = 0; i < min(4, columns - column); i++) {
+        emit_vector(row, column + i, values);
         values = values.yzwx;
     }
 }

@@ -1,4 +1,4 @@
-// The buffers that chains use, and the plumbing that ir/routines.py calls to address them.
+// The buffers that chains use, and the plumbing that compiler/linking.py calls to address them.
 
 OUTPUT(4, result)
 layout(binding = 5) buffer fault_Words { uint fault; };
@@ -23,11 +23,11 @@ float from_bits(uint bits) { return uintBitsToFloat(bits); }
 Long from_words(uint low, uint high) { return Long(low, high); }
 Long same_long(Long value) { return value; }
 
-float lane_x(vec4 lanes) { return lanes.x; }
-float lane_y(vec4 lanes) { return lanes.y; }
-float lane_z(vec4 lanes) { return lanes.z; }
-float lane_w(vec4 lanes) { return lanes.w; }
-vec4 join_lanes(float x, float y, float z, float w) { return vec4(x, y, z, w); }
+float component_x(vec4 vector) { return vector.x; }
+float component_y(vec4 vector) { return vector.y; }
+float component_z(vec4 vector) { return vector.z; }
+float component_w(vec4 vector) { return vector.w; }
+vec4 join_vector(float x, float y, float z, float w) { return vec4(x, y, z, w); }
 
 // The host raises the problem with this number once the call is over.
 Long long_checked(Long value, Long is_valid, Long problem) {

@@ -1,4 +1,4 @@
-"""Turns a step's chains into the routines that are linked into its shader."""
+"""Turns a step's chains into the bodies of its shader's stubs."""
 
 from __future__ import annotations
 
@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
-from vkdelegate.glsl.link import LITERAL, Program, Routine, Statement, link
+from vkdelegate.format.target import Features
+from vkdelegate.glsl.link import LITERAL, LinkedShader, Statement, StubBody, link
 from vkdelegate.glsl.module import load_module
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.form import (
+from vkdelegate.ir.chain_code import (
     GIVEN,
     LOAD,
     NUMBER,
     POSITION,
     SAME,
     STORE,
-    Form,
+    ChainCode,
     Instruction,
     View,
-    remembered,
+    memoized,
 )
 from vkdelegate.ir.step import Step, operand_key
 from vkdelegate.ir.tensor import Storage, window_of
@@ -30,21 +30,21 @@ _ROW, _COLUMN, _GIVEN = range(3)  # a stub's parameters
 
 # For stubs that a kernel mentions, but that its specialization constants switch off.
 _IDLE: dict[str, tuple[Statement, ...]] = {
-    "fetch_lanes": ((LITERAL, (0,)), ("from_bits", (2,)), ("join_lanes", (3, 3, 3, 3))),
+    "fetch_vector": ((LITERAL, (0,)), ("from_bits", (2,)), ("join_vector", (3, 3, 3, 3))),
     "fetch_long": ((LITERAL, (0,)), ("from_words", (2, 2))),
-    "emit_lanes": (),
+    "emit_vector": (),
     "emit_long": (),
 }
 
-# All that a routine depends on of a storage: which it is, its type, and whether it binds whole.
+# All that a stub's body depends on of a storage: which it is, its type, and whether it binds whole.
 _Operand = tuple[int, DType, bool]
-_Outline = tuple[Form, tuple[_Operand, ...]]
+_Outline = tuple[ChainCode, tuple[_Operand, ...]]
 
 
 class LinkedChains(NamedTuple):
     """A step's shader with its chains, and the bindings and push constants that they refer to."""
 
-    program: Program
+    linked: LinkedShader
     windows: dict[str, tuple[Storage, int, int]]  # the bytes that each binding covers
     words: Sequence[int]
 
@@ -57,13 +57,13 @@ def link_chains(step: Step, features: Features) -> LinkedChains:
     operands = tuple([(storages.index(s), s.dtype, s.byte_size <= limit) for s in storages])
     linker = _link(
         step.shader,
-        source and (source.form, operands[: len(first)]),
-        sink and (sink.form, operands[len(first) :]),
+        source and (source.code, operands[: len(first)]),
+        sink and (sink.code, operands[len(first) :]),
     )
     windows = {
         name: (storages[at], start, end) for name, (at, start, end) in linker.windows.items()
     }
-    return LinkedChains(linker.program, windows, linker.words)
+    return LinkedChains(linker.linked, windows, linker.words)
 
 
 class _Linker:
@@ -76,26 +76,26 @@ class _Linker:
         self.words: list[int] = []
         self.windows: dict[str, tuple[int, int, int]] = {}  # an operand's identity, and its bytes
         self._names: dict[Hashable, str] = {}
-        for form, operands in filter(None, (source, sink)):
-            for view in form.loads:
-                self._cover(self.name(view, operands[view.slot]), form, view, operands[view.slot])
+        for code, operands in filter(None, (source, sink)):
+            for view in code.loads:
+                self._cover(self.name(view, operands[view.slot]), code, view, operands[view.slot])
         if sink:
-            form, operands = sink
-            self._cover("result", form, form.target, operands[form.target.slot])
+            code, operands = sink
+            self._cover("result", code, code.target, operands[code.target.slot])
 
         bodies = dict(_IDLE)
         if source:
-            is_float = source[0].code[-1].is_float
+            is_float = source[0].instructions[-1].is_float
             writer = _Writer(self, source, is_float, 2)
-            bodies["fetch_lanes" if is_float else "fetch_long"] = writer.write()
+            bodies["fetch_vector" if is_float else "fetch_long"] = writer.write()
         if sink:
-            is_float = all(each.is_float for each in sink[0].code if each.function == GIVEN)
+            is_float = all(each.is_float for each in sink[0].instructions if each.function == GIVEN)
             writer = _Writer(self, sink, is_float, 3)
-            bodies["emit_lanes" if is_float else "emit_long"] = writer.write()
-        routines = [
-            Routine(stub, body) for stub, body in bodies.items() if stub in module.functions
+            bodies["emit_vector" if is_float else "emit_long"] = writer.write()
+        stub_bodies = [
+            StubBody(stub, body) for stub, body in bodies.items() if stub in module.functions
         ]
-        self.program = link(shader, tuple(routines))
+        self.linked = link(shader, tuple(stub_bodies))
         self.words += [0] * (self.room - len(self.words))
 
     def name(self, view: View, operand: _Operand) -> str:
@@ -104,44 +104,44 @@ class _Linker:
         key = operand_key(identity, view, binds_whole)
         return self._names.setdefault(key, f"operand{len(self._names)}")
 
-    def _cover(self, name: str, form: Form, view: View, operand: _Operand) -> None:
+    def _cover(self, name: str, code: ChainCode, view: View, operand: _Operand) -> None:
         identity, dtype, _ = operand
-        start, end = window_of(dtype, view.offset, view.last(form.shape))
+        start, end = window_of(dtype, view.offset, view.last(code.shape))
         _, known_start, known_end = self.windows.get(name, (0, start, end))
         self.windows[name] = identity, min(start, known_start), max(end, known_end)
 
 
-_link = remembered(_Linker)
+_link = memoized(_Linker)
 
 
 class _Writer:
-    """Writes one routine. Values are numbered as `link` numbers them; most come one per lane."""
+    """Writes one stub's body. Values are numbered as in `link`; most come once a component."""
 
     def __init__(
-        self, linker: _Linker, outline: _Outline, has_lanes: bool, parameters: int
+        self, linker: _Linker, outline: _Outline, is_vector: bool, parameters: int
     ) -> None:
-        form, self._operands = outline
-        self._linker, self._form, self._parameters = linker, form, parameters
-        self._lanes = form.lanes if has_lanes else 1
-        self._has_lanes = has_lanes
+        code, self._operands = outline
+        self._linker, self._code, self._parameters = linker, code, parameters
+        self._width = code.width if is_vector else 1
+        self._is_vector = is_vector
         self._numbers: dict[Statement, int] = {}
         self._pushed: dict[Hashable, int] = {}
-        self._indices = self._split(_ROW, range(form.row_rank))
-        self._indices += self._split(_COLUMN, range(form.row_rank, len(form.shape)))
+        self._indices = self._split(_ROW, range(code.row_rank))
+        self._indices += self._split(_COLUMN, range(code.row_rank, len(code.shape)))
 
     def write(self) -> tuple[Statement, ...]:
-        code = self._form.code
+        instructions = self._code.instructions
         # Addresses come first, since they change with the input's shape and must not be literals.
-        addresses = [self._address(each) if each.view else 0 for each in code]
+        addresses = [self._address(each) if each.view else 0 for each in instructions]
         values: list[list[int]] = []
-        for instruction, address in zip(code, addresses, strict=True):
+        for instruction, address in zip(instructions, addresses, strict=True):
             arguments = [values[-distance] for distance in instruction.arguments]
             values.append(self._evaluate(instruction, arguments, address))
-        if code[-1].function == STORE:
+        if instructions[-1].function == STORE:
             return tuple(self._numbers)
         result = (
-            ("join_lanes", (*values[-1] * 4,)[:4])
-            if self._has_lanes
+            ("join_vector", (*values[-1] * 4,)[:4])
+            if self._is_vector
             else ("same_long", (values[-1][0],))
         )
         return (*self._numbers, result)
@@ -168,7 +168,7 @@ class _Writer:
     def _split(self, index: int, dims: range) -> list[int]:
         indices = []
         for dim in reversed(dims[1:]):
-            size = self._parameter(("size", dim), self._form.shape[dim])
+            size = self._parameter(("size", dim), self._code.shape[dim])
             indices.append(self._call("index_within", index, size))
             index = self._call("index_across", index, size)
         return [index, *reversed(indices)] if dims else []
@@ -182,7 +182,7 @@ class _Writer:
         return "result" if is_store else self._linker.name(view, self._operands[view.slot])
 
     def _address(self, instruction: Instruction) -> int:
-        """The first lane's address within the binding."""
+        """The first component's address within the binding."""
         view = instruction.view
         assert view is not None
         offset = view.offset
@@ -198,12 +198,13 @@ class _Writer:
                 )
         return address
 
-    def _lane_addresses(self, view: View, first: int, distances: list[list[int]]) -> list[int]:
-        addresses = [first] * self._lanes
-        if self._lanes > 1 and view.strides[-1]:
+    def _component_addresses(self, view: View, first: int, distances: list[list[int]]) -> list[int]:
+        addresses = [first] * self._width
+        if self._width > 1 and view.strides[-1]:
             stride = self._stride(view, len(view.strides) - 1)
             addresses[1:] = [
-                self._call("advance", first, self._literal(lane), stride) for lane in (1, 2, 3)
+                self._call("advance", first, self._literal(component), stride)
+                for component in (1, 2, 3)
             ]
         for distance in distances:
             reach = self._parameter(("reach", view.extra_reach), view.extra_reach)
@@ -214,7 +215,7 @@ class _Writer:
         return addresses
 
     def _unpack(self, vector: int) -> list[int]:
-        return [self._call(f"lane_{lane}", vector) for lane in "xyzw"[: self._lanes]]
+        return [self._call(f"component_{component}", vector) for component in "xyzw"[: self._width]]
 
     def _evaluate(
         self, instruction: Instruction, arguments: list[list[int]], address: int
@@ -223,16 +224,16 @@ class _Writer:
         if function == SAME:
             return arguments[0]
         if function == NUMBER:
-            return [self._number(number, is_float)] * self._lanes
+            return [self._number(number, is_float)] * self._width
         if function == GIVEN:
             return self._unpack(_GIVEN) if is_float else [_GIVEN]
         if view is None:
-            return [self._call(function, *lane) for lane in zip(*arguments, strict=True)]
+            return [self._call(function, *component) for component in zip(*arguments, strict=True)]
         if function == POSITION:
             zero = self._literal(0)
             return [
-                self._call("from_words", lane, zero)
-                for lane in self._lane_addresses(view, address, [])
+                self._call("from_words", component, zero)
+                for component in self._component_addresses(view, address, [])
             ]
 
         accessor, suffix = (
@@ -241,15 +242,15 @@ class _Writer:
         )
         distances = arguments if function == LOAD else arguments[1:]
         if function == STORE and self._operands[view.slot][1] is DType.FLOAT16:
-            arguments = [[self._for_packing(lane) for lane in arguments[0]]]
-        if self._lanes == 4 and not distances and self._form.is_vector(view):
+            arguments = [[self._for_packing(component) for component in arguments[0]]]
+        if self._width == 4 and not distances and self._code.is_vector(view):
             if function == STORE:
                 return [self._call(f"{accessor}4{suffix}", address, *arguments[0])]
             if is_float:
                 return self._unpack(self._call(f"{accessor}4", address))
         stored = arguments[:1] if function == STORE else []
-        lanes = zip(self._lane_addresses(view, address, distances), *stored, strict=True)
-        return [self._call(accessor + suffix, *lane) for lane in lanes]
+        components = zip(self._component_addresses(view, address, distances), *stored, strict=True)
+        return [self._call(accessor + suffix, *component) for component in components]
 
     def _for_packing(self, value: int) -> int:
         """Where storing a half rounds it exactly, it need not be rounded before."""

@@ -6,27 +6,25 @@ from collections import defaultdict
 from collections.abc import Iterable
 from math import prod
 
+from vkdelegate.format.target import Target
+from vkdelegate.format.tuning import Tuning
 from vkdelegate.ir.chain import Chain
-from vkdelegate.ir.features import Features
-from vkdelegate.ir.form import Form, View
+from vkdelegate.ir.chain_code import ChainCode, View
 from vkdelegate.ir.splice import is_dense, splice
 from vkdelegate.ir.step import POINTWISE, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage
 
-_FREE_RECOMPUTATION = 1 << 22  # instructions that run in about the time that a dispatch costs
-_FREE_SCATTERED_ACCESS = 1 << 13  # elements that may be accessed in a slow pattern
 
-
-def fuse(steps: list[Step], features: Features) -> list[Step]:
+def fuse(steps: list[Step], target: Target) -> list[Step]:
     """The same work in fewer steps, without those whose results nothing reads."""
-    return _Fuser(steps, features).run()
+    return _Fuser(steps, target).run()
 
 
 class _Fuser:
     """Walks backwards, so that all readers of a result have merged before its writer is asked."""
 
-    def __init__(self, steps: list[Step], features: Features) -> None:
-        self._steps, self._features = steps, features
+    def __init__(self, steps: list[Step], target: Target) -> None:
+        self._steps, self._features, self._tuning = steps, target.features, target.tuning
         self._kept: dict[int, Step] = {}
         self._readers: dict[Storage, set[int]] = defaultdict(set)
         self._writers: dict[Storage, list[int]] = defaultdict(list)
@@ -54,7 +52,7 @@ class _Fuser:
             self._readers[storage].add(position)
 
     def _merge(self, position: int, step: Step) -> bool:
-        if not step.sink or step.outputs or len(step.sink.form.code[-1].arguments) > 1:
+        if not step.sink or step.outputs or len(step.sink.code.instructions[-1].arguments) > 1:
             return False
         storage = step.sink.stored
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
@@ -64,7 +62,7 @@ class _Fuser:
         latest = max(readers)
         if any(position < written <= latest for each in reads for written in self._writers[each]):
             return False
-        if not is_dense(step.sink.shape, step.sink.form.target, storage):
+        if not is_dense(step.sink.shape, step.sink.code.target, storage):
             return False
         if step.shader != POINTWISE:
             return len(readers) == 1 and self._absorb(step, storage, latest)
@@ -78,7 +76,7 @@ class _Fuser:
         gated unit does. That reader cannot be the kernel's epilogue, but the producer can."""
         chains = self._kept[position].chains
         return (
-            storage.count > _FREE_SCATTERED_ACCESS
+            storage.count > self._tuning.free_scattered_accesses
             and len({view[1:] for chain in chains for view in chain.loads_from(storage)}) > 1
             and any(
                 loaded.count == storage.count
@@ -97,7 +95,9 @@ class _Fuser:
         for chain, reads in ((reader.source, reader.source_reads), (reader.sink, 1)):
             if chain and storage in chain.loaded():
                 spliced = splice(chain, storage, producer)
-                if spliced is None or not _worth_inlining(producer, storage, chain, spliced, reads):
+                if spliced is None or not _worth_inlining(
+                    producer, storage, chain, spliced, reads, self._tuning
+                ):
                     return False
                 chain = spliced
             chains.append(chain)
@@ -125,10 +125,10 @@ class _Fuser:
         sink = splice(kernel.sink, storage, epilogue.ordered_like(view))
         if sink is None or not binds_within_limits(kernel, kernel.source, sink, self._features):
             return False
-        slow = sink.form.lanes < kernel.sink.form.lanes or (
-            _stores_in_order(epilogue.form) and not _stores_in_order(sink.form)
+        slow = sink.code.width < kernel.sink.code.width or (
+            _stores_in_order(epilogue.code) and not _stores_in_order(sink.code)
         )
-        if slow and storage.count > _FREE_SCATTERED_ACCESS:
+        if slow and storage.count > self._tuning.free_scattered_accesses:
             return False
         host = kernel.copy()
         host.sink = sink
@@ -147,29 +147,30 @@ class _Fuser:
 
 
 def _worth_inlining(
-    producer: Chain, storage: Storage, before: Chain, after: Chain, reads: int
+    producer: Chain, storage: Storage, before: Chain, after: Chain, reads: int, tuning: Tuning
 ) -> bool:
     views = before.loads_from(storage)
     evaluations = prod(before.shape) * reads * len(views)
-    if producer.form.checks and not any(_visits_all(before.form, view, storage) for view in views):
+    if producer.code.checks and not any(_visits_all(before.code, view, storage) for view in views):
         return False  # a bad index must be reported even where its element is not used
-    small = evaluations <= _FREE_SCATTERED_ACCESS
-    if after.form.lanes < before.form.lanes and not small:
+    small = evaluations <= tuning.free_scattered_accesses
+    if after.code.width < before.code.width and not small:
         return False
     if not small and Place.HOST in [loaded.place for loaded in producer.loaded()]:
         # Every read crosses the bus, so it must happen once, and in order.
         return evaluations == storage.count and all(
             is_dense(after.shape, view, loaded) and view.strides[-1] == 1
-            for view, loaded in zip(after.form.loads, after.loaded())
+            for view, loaded in zip(after.code.loads, after.loaded())
             if loaded.place is Place.HOST
         )
-    return (evaluations - storage.count) * (len(producer.form.code) - 1) <= _FREE_RECOMPUTATION
+    repeated = (evaluations - storage.count) * (len(producer.code.instructions) - 1)
+    return repeated <= tuning.free_recomputation
 
 
-def _visits_all(form: Form, view: View, storage: Storage) -> bool:
-    moving = tuple([size if stride else 1 for size, stride in zip(form.shape, view.strides)])
+def _visits_all(code: ChainCode, view: View, storage: Storage) -> bool:
+    moving = tuple([size if stride else 1 for size, stride in zip(code.shape, view.strides)])
     return is_dense(moving, view, storage)
 
 
-def _stores_in_order(form: Form) -> bool:
-    return form.target.strides[-1:] == (1,)
+def _stores_in_order(code: ChainCode) -> bool:
+    return code.target.strides[-1:] == (1,)

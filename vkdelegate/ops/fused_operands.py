@@ -1,7 +1,7 @@
 """Products that read what their operands were made from: quantized weights, or a norm's input.
 
-The operator that makes such an operand lowers as usual, and leaves a note in `builder.origins`.
-When nothing else reads its result, its steps are dead and never run.
+compiler/rewrites/operands.py finds the call that made such an operand, its source. That call is
+lowered as usual, and when nothing else reads its result, its steps are dead and never run.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any, TypeAlias
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
@@ -19,8 +20,24 @@ from vkdelegate.kernels.operands import multiplies_in_half, stacked
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.table import operator
+from vkdelegate.ops.table import OPERATORS, operator
 from vkdelegate.ops.traits import Trait
+
+READERS = frozenset(  # their lowerings take the keyword `origins`
+    {"fused.linears"}
+    | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding")}
+)
+SOURCES = frozenset(
+    {
+        "fused.rms_norm",
+        "aten._to_copy",
+        "torchao.dequantize_affine",
+        "quantized_decomposed.dequantize_per_tensor",
+        "quantized_decomposed.dequantize_per_tensor.tensor",
+        "quantized_decomposed.dequantize_per_channel",
+        "vkdelegate.dequantize_mxfp4",
+    }
+)
 
 _CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT4)
 
@@ -49,54 +66,96 @@ class Dequantized:
     is_mxfp4: bool = False
 
     @property
-    def form(self) -> Hashable:
+    def layout(self) -> Hashable:
         held = self.codes, self.scales, self.zeros
         return self.is_mxfp4, *(None if t is None else (t.dtype, t.shape[1]) for t in held)
 
 
-def note(builder: Builder, origin: Normalized | Dequantized) -> None:
-    builder.origins[origin.result.storage] = origin
+Origins: TypeAlias = "Sequence[Normalized | Dequantized | None]"
 
 
-def note_conversion(builder: Builder, x: Tensor, result: Tensor) -> None:
-    """Weight-only quantization may be written as a cast, a product, and then the scales."""
-    is_weight = x.storage.place is Place.WEIGHT and x.storage.dtype in _CODE_TYPES
-    if is_weight and x.rank == 2 and result.is_float:
-        order = x.order
-        note(builder, Dequantized(result.permute(order), x.permute(order)))
+@operator("fused::from_sources")
+def from_sources(
+    builder: Builder,
+    op: str,
+    arguments: Sequence[Any],
+    sources: Sequence[tuple[str, Tensor, Sequence[Any]]],
+) -> Any:
+    """Calls `op`. Each source is an operator, its result and its arguments."""
+    require(op in READERS, f"{op} reads no sources")
+    origins = [_origin(builder, *source) for source in sources]
+    return OPERATORS[op].lower(builder, *arguments, origins=origins)
 
 
-def note_stack(builder: Builder, parts: Sequence[Tensor], result: Tensor) -> None:
+def _origin(
+    builder: Builder, op: str, result: Tensor, arguments: Sequence[Any]
+) -> Normalized | Dequantized | None:
+    x, *rest = arguments
+    if op == "fused.rms_norm":
+        gain, epsilon = rest
+        is_plain = (
+            x.rank and result.shape == x.shape and (gain is None or gain.shape == x.shape[-1:])
+        )
+        return Normalized(result, x, gain, epsilon) if is_plain else None
+    if x.rank != 2:
+        return None
+    if op == "vkdelegate.dequantize_mxfp4":
+        return Dequantized(result, x, rest[0], is_mxfp4=True)
+    if x.storage.place is not Place.WEIGHT:
+        return None
+    match op, rest:
+        case "aten._to_copy", _:  # a cast, a product and then the scales are quantization too
+            is_cast = x.storage.dtype in _CODE_TYPES and result.is_float
+            return Dequantized(result.permute(x.order), x.permute(x.order)) if is_cast else None
+        case "torchao.dequantize_affine", (block, scale, zero, *_):
+            pass
+        case "quantized_decomposed.dequantize_per_channel", (scale, zero, axis, *_):
+            block = (1, x.shape[1]) if axis % 2 == 0 else (x.shape[0], 1)
+        case _:
+            block, (scale, zero, *_) = x.shape, rest
+    if block[0] not in (1, x.shape[0]):
+        return None
+    counts = x.shape[0] // block[0], x.shape[1] // block[1]
+
+    def by_row(parameter: Tensor | float) -> Tensor:
+        if not isinstance(parameter, Tensor):
+            parameter = builder.compute(parameter, DType.FLOAT32)
+        return builder.reshape(parameter, counts).expand((x.shape[0], counts[1]))
+
+    zeros = by_row(zero) if isinstance(zero, Tensor) or zero else None
+    return Dequantized(result, x, by_row(scale), zeros)
+
+
+def stack_origin(
+    builder: Builder, origins: Origins, parts: Sequence[Tensor], result: Tensor
+) -> Dequantized | None:
     """Matrices that are quantized alike make a quantized stack."""
-    sources = [source for part in parts if (source := dequantized(builder, part))]
-    if len(sources) < len(parts) or len({source.form for source in sources}) > 1:
-        return
+    sources = [source for part in parts if (source := dequantized(origins, part))]
+    if len(sources) < len(parts) or len({source.layout for source in sources}) > 1:
+        return None
     sizes = tuple(part.shape[0] for part in parts)
     codes, scales, zeros = (
         None if each[0] is None else builder.prepacked(stacked, sizes, *each)
         for each in zip(*((source.codes, source.scales, source.zeros) for source in sources))
     )
     assert codes is not None
-    note(builder, Dequantized(result, codes, scales, zeros, sources[0].is_mxfp4))
+    return Dequantized(result, codes, scales, zeros, sources[0].is_mxfp4)
 
 
 @operator("fused::rms_norm", traits=Trait.BOUNDED)
 def rms_norm(builder: Builder, x: Tensor, gain: Tensor | None, epsilon: float) -> Tensor:
     require(x.is_float, "it normalizes floats")
     unit = normalize(builder, x, range(x.rank)[-1:], Normalization.RMS_NORM, epsilon)
-    result = as_tensor(builder, unit if gain is None else unit * gain, x.dtype)
-    if x.rank and result.shape == x.shape and (gain is None or gain.shape == x.shape[-1:]):
-        note(builder, Normalized(result, x, gain, epsilon))
-    return result
+    return as_tensor(builder, unit if gain is None else unit * gain, x.dtype)
 
 
-def product_from_origins(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    """`a @ b` for floats, or None if no note helps."""
-    if not builder.origins or b.rank != 2:
+def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origins) -> Tensor | None:
+    """`a @ b` for floats, or None if no origin helps."""
+    if not origins or b.rank != 2:
         return None
     weights, count = b.transpose(), prod(a.shape[:-1])
-    source = dequantized(builder, weights)
-    norm = _normalized(builder, a) if count <= MOST_ROWS else None
+    source = dequantized(origins, weights)
+    norm = _normalized(builder, origins, a) if count <= MOST_ROWS else None
     matrix, factors = _as_matrix(builder, source) if source else (None, None)
     if norm and not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
         matrix = Matrix(weights, weights.storage.dtype)
@@ -121,9 +180,13 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor) -> Tensor | Non
     return builder.reshape(result, (*a.shape[:-1], b.shape[1]))
 
 
-def dequantized(builder: Builder, matrix: Tensor) -> Dequantized | None:
-    origin = builder.origins.get(matrix.storage)
+def dequantized(origins: Origins, matrix: Tensor) -> Dequantized | None:
+    origin = _origin_of(origins, matrix)
     return origin if isinstance(origin, Dequantized) and _is_same(origin.result, matrix) else None
+
+
+def _origin_of(origins: Origins, view: Tensor) -> Normalized | Dequantized | None:
+    return next((each for each in origins if each and each.result.storage is view.storage), None)
 
 
 def dequantized_rows(builder: Builder, table: Dequantized, row: Expr, shape: list[int]) -> Tensor:
@@ -149,9 +212,9 @@ def mxfp4_matrix(builder: Builder, codes: Tensor, scales: Tensor) -> Matrix:
     return Matrix(_from_start(builder, codes), DType.FLOAT4_E2M1, _from_start(builder, scales))
 
 
-def _normalized(builder: Builder, rows: Tensor) -> Normalized | None:
+def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized | None:
     """The norm whose rows these are, or those of them that a slice has picked."""
-    origin = builder.origins.get(rows.storage)
+    origin = _origin_of(origins, rows)
     if not isinstance(origin, Normalized) or not origin.result.is_contiguous:
         return None
     width, x = origin.result.shape[-1], origin.x

@@ -1,0 +1,95 @@
+"""Turns a compute graph into an executable, in which buffers and pipelines go by number."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from vkdelegate.compiler import submissions
+from vkdelegate.compiler.compute_graph import ComputeGraph
+from vkdelegate.compiler.lowering import Lowered
+from vkdelegate.compiler.nodes import DispatchNode
+from vkdelegate.format.executable import (
+    BufferKind,
+    BufferSpec,
+    Dispatch,
+    Executable,
+    PipelineSpec,
+    Port,
+)
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Storage, Tensor, round_up
+
+
+def assemble(graph: ComputeGraph, data_keys: Mapping[Storage, str]) -> Executable:
+    """`data_keys` has each weight and piece of state that is not packed. Adds no prepacks."""
+    return _Assembly(graph, data_keys).executable()
+
+
+class _Assembly:
+    def __init__(self, graph: ComputeGraph, data_keys: Mapping[Storage, str]) -> None:
+        self._graph = graph
+        self._pipelines: dict[PipelineSpec, int] = {}
+        self._buffers = [BufferSpec(BufferKind.ARENA, size) for size in graph.memory.arenas]
+        self._addresses = dict(graph.memory.places)  # a buffer and an offset
+
+        ends = [
+            each.storage for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)
+        ]
+        self._has_flag = graph.fault_flag in graph.storages
+        storages = dict.fromkeys([*[graph.fault_flag] * self._has_flag, *ends, *graph.storages])
+        self._place_on_host([each for each in storages if each.place is Place.HOST])
+        for storage in storages:
+            if storage not in self._addresses:
+                self._addresses[storage] = len(self._buffers), 0
+                self._buffers.append(_own_buffer(storage, data_keys))
+
+    def executable(self) -> Executable:
+        graph = self._graph
+        stages = [
+            [part for node in stage for part in self._dispatches(node)] for stage in graph.stages
+        ]
+        return Executable(
+            self._buffers,
+            list(self._pipelines),
+            submissions.split(stages, graph.target),
+            list(map(self._port, graph.inputs)),
+            list(map(self._port, graph.outputs)),
+            graph.faults if self._has_flag else [],
+        )
+
+    def _place_on_host(self, storages: list[Storage]) -> None:
+        size = 0
+        for storage in storages:
+            self._addresses[storage] = len(self._buffers), size
+            size += round_up(storage.byte_size, BINDING_ALIGNMENT)
+        if storages:
+            self._buffers.append(BufferSpec(BufferKind.HOST, size))
+
+    def _dispatches(self, node: DispatchNode) -> list[tuple[Dispatch, float]]:
+        """The node, in slices if it is long, each with its estimated work."""
+        work = submissions.work_of(node)
+        count = submissions.slice_count(work, self._graph.target)
+        pipeline = node.pipeline._replace(is_sliced=True) if count > 1 else node.pipeline
+        bindings = []
+        for storage, start, end, _ in node.bindings:
+            buffer, offset = self._addresses[storage]
+            bindings.append((buffer, offset + start, end - start))
+        number = self._pipelines.setdefault(pipeline, len(self._pipelines))
+        labels = node.step.layer, node.kernel, node.step.flops
+        whole = Dispatch(number, bindings, node.push_bytes, node.grid, (0, 0), *labels)
+        if count == 1:
+            return [(whole, work)]
+        return [(part, work / count) for part in submissions.sliced(whole, count)]
+
+    def _port(self, value: Lowered) -> Port | bool | int | float:
+        if not isinstance(value, Tensor):
+            return value
+        return Port(value.dtype, value.shape, *self._addresses[value.storage])
+
+
+def _own_buffer(storage: Storage, data_keys: Mapping[Storage, str]) -> BufferSpec:
+    if storage.place is Place.CALLER:
+        return BufferSpec(BufferKind.CALLER, storage.byte_size)
+    if storage not in data_keys:
+        return BufferSpec(BufferKind.PACKED, storage.byte_size, storage.name)
+    kind = BufferKind.STATE if storage.place is Place.STATE else BufferKind.WEIGHT
+    return BufferSpec(kind, storage.byte_size, storage.name, data_keys[storage])

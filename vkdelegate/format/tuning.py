@@ -1,0 +1,120 @@
+"""The choices that change a device's speed, and never what it can run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, order=True)
+class ProductTile:
+    """What one workgroup computes, and its grid of workers: subgroups, or else invocations."""
+
+    m: int
+    n: int
+    k: int
+    workers_m: int
+    workers_n: int
+    workers_k: int = 1
+
+    @property
+    def workers(self) -> int:
+        return self.workers_m * self.workers_n * self.workers_k
+
+
+@dataclass(frozen=True)
+class ProductCosts:
+    """What the parts of a tiled product take, in microseconds."""
+
+    step: float  # a step along K, for all the workgroups that are on a core together
+    start: float  # the same for their start
+    loaded_kilobyte: float
+    million_products: float
+    thousand_results: float
+    million_partial_sums: float
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """In fragments, the queries that each subgroup takes and the keys that each step takes."""
+
+    subgroups: int
+    queries: int
+    keys: int
+    # What it takes to repay a tile this large.
+    least_keys: int = 0
+    least_rows_per_core: int = 0
+
+
+@dataclass(frozen=True)
+class ProjectionLayout:
+    group_size: int
+    team_size: int
+    most_turns: int  # chunks of each column that a member of a team has in flight
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults were measured on an H100, by benchmarks/tune.py and fit_tiles.py."""
+
+    # The device.
+    cores: int = 16  # how many workgroups it takes to occupy it
+    invocations_per_core: int = 1024  # roughly what it takes to hide memory latency
+    registers_per_core: int = 65536
+    cache_line_bytes: int = 128
+    dispatch_microseconds: float = 3.0
+
+    # Products. Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
+    cooperative_tiles: tuple[ProductTile, ...] = (
+        ProductTile(128, 128, 64, 2, 2),
+        ProductTile(128, 64, 64, 4, 2),
+        ProductTile(64, 64, 64, 2, 2),
+        ProductTile(32, 64, 128, 1, 2, 2),
+        ProductTile(32, 32, 32, 2, 2),
+        ProductTile(32, 32, 64, 2, 2),
+        ProductTile(32, 32, 128, 2, 1, 4),
+        ProductTile(32, 32, 256, 1, 1, 8),
+        ProductTile(16, 32, 256, 1, 1, 8),
+    )
+    portable_tiles: tuple[ProductTile, ...] = (
+        ProductTile(128, 128, 32, 16, 16),
+        ProductTile(128, 64, 16, 16, 8),
+        ProductTile(64, 32, 32, 16, 8),
+        ProductTile(32, 32, 32, 16, 8),
+    )
+    cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
+    portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
+    splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
+    projection_layout: ProjectionLayout | None = None  # None lets it follow from the sizes
+
+    # Attention. The first tile that suits is taken.
+    attention_tiles: tuple[AttentionTile, ...] = (
+        AttentionTile(4, 2, 2, least_keys=512, least_rows_per_core=256),
+        AttentionTile(4, 1, 4, least_keys=512, least_rows_per_core=32),
+        AttentionTile(4, 1, 2, least_rows_per_core=16),
+        AttentionTile(2, 1, 2),
+        AttentionTile(1, 1, 2),
+    )
+    keys_for_two_loops: int = 512  # enough to repay a second loop, for tiles that hide no key
+    cached_keys_per_split: int = 1024  # what a workgroup gets through in the time of a dispatch
+    most_cache_splits: int = 8
+    least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
+
+    # Rows.
+    most_held_quads: int = 8  # of a norm's row, in each invocation's registers
+    longest_serial_run: int = 128  # elements that an invocation reduces before a second pass pays
+    least_transposed_side: int = 16  # for going through shared memory to pay
+
+    # Fusion.
+    free_recomputation: int = 1 << 22  # instructions that run in the time of a dispatch
+    free_scattered_accesses: int = 1 << 13  # elements that may be accessed in a slow pattern
+
+    # Scheduling. Moving work earlier keeps its result alive, so only small work moves, and not far.
+    most_stages_earlier: int = 6
+    most_moved_bytes: int = 4 << 20
+    most_per_stage: int = 16
+    work_per_core_and_submission: float = 4e9  # floating-point operations; a watchdog bounds it
+
+    @property
+    def filling_invocations(self) -> int:
+        """How many it takes to keep the whole device busy."""
+        return self.cores * self.invocations_per_core
