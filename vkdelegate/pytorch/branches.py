@@ -29,9 +29,11 @@ def settle(
     model: torch.nn.Module, inputs: Any, program: ExportedProgram, branches: list[Guard]
 ) -> list[Guard]:
     """The branches, less those for size 1 that turn out not to matter."""
-    examples = _example_sizes(program)
+    environment, examples = shape_environment(program), _example_sizes(program)
+    if environment is None:  # no input is dynamic, so the model asked about data
+        return []
     from_two = SymbolTable(dict.fromkeys(examples, Symbol("", 2, MAX_SIZE)))
-    guards = [(shape_environment(program).replace(guard), source) for guard, source in branches]
+    guards = [(environment.replace(guard), source) for guard, source in branches]
     unrecorded = {
         guard
         for guard, _ in guards
