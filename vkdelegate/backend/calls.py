@@ -16,31 +16,14 @@ from torch.fx import Node
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
+from vkdelegate.ops.table import traits_of
+from vkdelegate.ops.traits import Trait
 
 DTYPES: dict[torch.dtype, DType] = {
     getattr(torch, str(dtype)): dtype for dtype in DType if dtype.bits >= 8
 }
 
 ITEM = "aten._local_scalar_dense"
-
-# These cost nothing at run time, however large their operand is.
-VIEWS = frozenset(
-    f"aten.{name}_copy"
-    for name in (
-        *("alias", "as_strided", "detach", "diagonal", "expand", "permute", "select", "slice"),
-        *(
-            "split",
-            "split_with_sizes",
-            "squeeze",
-            "t",
-            "transpose",
-            "unbind",
-            "unfold",
-            "unsqueeze",
-            "view",
-        ),
-    )
-)
 
 _SIZE_FUNCTIONS: dict[Any, str] = {
     **{
@@ -167,6 +150,11 @@ def dtype_of(dtype: torch.dtype) -> DType:
 
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
+
+
+def is_view(node: Node) -> bool:
+    """Views cost nothing at run time, however large their operand is."""
+    return Trait.VIEW in traits_of(name_of(node))
 
 
 def producer(node: Node) -> Node:

@@ -85,7 +85,7 @@ def trace_origins(
 
 
 def worth_storing(node: Node, origin: Origin) -> bool:
-    if origin.unpacked or calls.without_overload(calls.name_of(node)) in calls.VIEWS:
+    if origin.unpacked or calls.is_view(node):
         return False
     return _byte_size(node) <= max(origin.size, 0 if origin.weights else _TABLE_BYTES)
 

@@ -10,10 +10,10 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from vkdelegate.backend.constants import buffer_updates
 from vkdelegate.backend.graph_builder import GraphBuilder, raw_bytes
+from vkdelegate.backend.halves import half_nodes
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.partition import Partition
 from vkdelegate.errors import ExportError, FormatError
@@ -61,7 +61,7 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
         _check_kept_modules(methods)
         _check_shared_state(methods)
         names = _state_names(methods)
-        halves = _choose_halves([each for partitions in methods.values() for each in partitions])
+        halves = half_nodes([each for partitions in methods.values() for each in partitions])
         builders = {
             method: [GraphBuilder(each, halves, names[method]) for each in partitions]
             for method, partitions in methods.items()
@@ -150,16 +150,3 @@ def _state_names(methods: Methods) -> dict[str, dict[str, str]]:
 def _is_same(left: torch.Tensor, right: torch.Tensor) -> bool:
     alike = left.shape == right.shape and left.dtype == right.dtype
     return left is right or (alike and torch.equal(raw_bytes(left), raw_bytes(right)))
-
-
-def _choose_halves(partitions: list[Partition]) -> set[Node]:
-    """Methods share state, so they must agree on what is wide and on how it is stored."""
-    wide_state: set[str] = set()
-    while True:
-        known = len(wide_state)
-        halves = set().union(*(each.choose_halves(wide_state) for each in partitions))
-        if len(wide_state) == known:
-            break
-    state = [(node, name) for each in partitions for node, name in each.state.items()]
-    in_full = {name for node, name in state if node not in halves}
-    return halves - {node for node, name in state if name in in_full}

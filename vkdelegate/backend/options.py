@@ -76,6 +76,9 @@ class MethodFacts:
     uses_cpu: bool = False
     wide: set[str] = field(default_factory=set)  # the nodes whose results half cannot hold
     exact: set[str] = field(default_factory=set)  # and those whose results it must not round
+    kept: set[str] = field(default_factory=set)  # the calls that the model wants in float32
+    peaks: dict[str, float] = field(default_factory=dict)  # the nodes that were seen to be large
+    overflows: dict[str, float] = field(default_factory=dict)  # the backend's answer, by layer
     cpu_buffers: set[str] = field(default_factory=set)  # the buffers that ExecuTorch holds
     changed_buffers: set[str] = field(default_factory=set)
 

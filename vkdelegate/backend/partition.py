@@ -16,7 +16,6 @@ from vkdelegate.backend.acceptance import check, stands_for_scalar
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.placement import place_calls
-from vkdelegate.backend.precision import Precision, is_float32, peak, recurrent_state
 from vkdelegate.backend.quantization import DEQUANTIZERS
 from vkdelegate.backend.symbols import SymbolTable
 from vkdelegate.errors import ExportError, UnsupportedError
@@ -62,31 +61,6 @@ class Partition:
             for node, tensor in constants.evaluate(program, [*stored, *self.state])
         }
 
-    def choose_halves(self, wide_state: set[str]) -> set[Node]:
-        """The calls and tensors that may be float16. Adds to `wide_state` what it finds."""
-        if self.options.precision != "fp16":
-            return set()
-        # Folded calls count too: a constant may be wide because of how it was made.
-        every_call = {**describable_calls(self.program), **self.calls}
-        peaks = {node: peak(tensor) for node, tensor in self.tensors.items() if is_float32(node)}
-        recurrent = recurrent_state(self.calls, self.updates)
-        wide_state.update(self.state[node] for node in recurrent)
-        name = self.facts.name_in_method
-        precision = Precision(
-            every_call,
-            peaks,
-            wide=[node for node in self.inputs if name(node) in self.facts.wide]
-            + [node for node, state in self.state.items() if state in wide_state],
-            exact=[calls.producer(n) for n in self.outputs if name(n) in self.facts.exact]
-            + [calls.producer(self.updates[node]) for node in recurrent],
-        )
-        halves = precision.halves(self.calls, self.options.keeps_fp32)
-        for node, state in self.state.items():
-            written = calls.producer(self.updates.get(node, node))
-            if written in precision.wide or node in precision.wide or node in precision.exact:
-                wide_state.add(state)
-        return halves - (self.tensors.keys() & {*self.outputs})
-
     def _live_calls(self) -> tuple[dict[Node, Call], list[Node]]:
         """The calls that the results need, in order, and the constants that those read."""
         needed = {*self.outputs, *self.updates.values()}
@@ -123,7 +97,7 @@ class Partition:
                 return call.with_args(**{zeros: None})
         if call.op in _ARITHMETIC:
             number = self._number_behind(call.args["other"])
-            if number is not None and number not in self.placement.items:
+            if number is not None:
                 direct = call.with_args(other=number)
                 try:
                     check(node, direct, self.placement.origins, self.placement.items)
@@ -156,15 +130,3 @@ def _wraps_number(node: Node) -> bool:
         return False
     wrapped_as = {torch.SymInt: torch.int32, torch.SymFloat: torch.float32}
     return bool(node.meta["val"].dtype == wrapped_as.get(type(node.args[0].meta["val"])))
-
-
-def describable_calls(program: ExportedProgram) -> dict[Node, Call]:
-    """Every call in order, whether or not the GPU can run it."""
-    found = {}
-    for node in program.graph.nodes:
-        if node.op == "call_function" and not calls.is_getitem(node):
-            try:
-                found[node] = calls.describe(node)
-            except UnsupportedError:
-                found[node] = Call("unknown", {"operands": tuple(node.all_input_nodes)})
-    return found

@@ -138,7 +138,7 @@ class Writer:
     def finish(self) -> Graph:
         graph = _without_dead_parts(rewrite(self.graph, scale_scores))
         blob_checks.check_graph(graph)
-        return with_halves(graph) if self.half else graph
+        return with_halves(graph, self.elements) if self.half else graph
 
     def _declare(
         self, name: str, dtype: DType, shape: tuple[int, ...] | None, dynamic: bool

@@ -14,17 +14,20 @@ from torch.fx import Node
 
 from vkdelegate.backend import calls, guards
 from vkdelegate.backend.details import VkDelegateBackend
+from vkdelegate.backend.halves import survey_method
 from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.options import MethodFacts, Options
-from vkdelegate.backend.partition import describable_calls
-from vkdelegate.backend.precision import Precision, is_float32, peak
 from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import ExportError
 from vkdelegate.partitioner import preparation
 from vkdelegate.partitioner.complex_numbers import split_complex
 from vkdelegate.partitioner.grouping import Grouping
+from vkdelegate.partitioner.kept_modules import mark_kept_modules, module_classes
+from vkdelegate.partitioner.marks import KEPT, mark_of
+from vkdelegate.partitioner.number_arithmetic import widen_number_arithmetic
 from vkdelegate.partitioner.report import PartitionReport, Refusal
 from vkdelegate.partitioner.selection import BLOCKED, OperatorList
+from vkdelegate.partitioner.trial import mark_large_values, peak_of
 
 UNCHECKED_SIZES = "No call of this method goes to the GPU, so nothing checks"
 
@@ -77,6 +80,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             exported_program, lambda node: self._allows(node) and node not in self._block
         )
         split_complex(program)
+        widen_number_arithmetic(program)
+        if self._options.precision == "fp16":  # later steps see neither weights nor examples
+            failure = mark_large_values(program, exported_program.example_inputs)
+            self.report.untried += [failure] if failure else []
         preparation.separate_outputs(program)
         preparation.add_token(program)
         preparation.lift_scalars(program)
@@ -129,17 +136,21 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             and node not in grouping.groups
             and (node.users or spec.target in grouping.updates)
         }
-        if self._options.precision == "fp16" and grouping.on_cpu:
-            # Of the constants, only scalars are known yet. The backend sees the others.
-            known = {node: getattr(node.meta["val"], "constant", None) for node in grouping.held}
-            peaks = {n: peak(t) for n, t in known.items() if t is not None and is_float32(n)}
-            precision = Precision(describable_calls(program), peaks)
-            for node in program.graph.nodes:
-                if calls.producer(node) in precision.wide:
-                    facts.wide.add(facts.label(node))
-                if calls.producer(node) in precision.exact:
-                    facts.exact.add(facts.label(node))
+        if self._options.precision == "fp16":
+            self._read_marks(program, facts)
+            if grouping.on_cpu or program.graph_signature.user_inputs_to_mutate:
+                survey_method(program, facts)
         return facts
+
+    def _read_marks(self, program: ExportedProgram, facts: MethodFacts) -> None:
+        mark_kept_modules(program, module_classes(program))
+        facts.overflows = self.report.overflows
+        for node in program.graph.nodes:
+            if peak := peak_of(node):
+                facts.peaks[facts.label(node)] = peak
+            if entry := mark_of(node, KEPT):
+                facts.kept.add(facts.label(node))
+                self.report.kept_modules.add(entry)
 
     def _record(self, node: Node, grouping: Grouping) -> None:
         op = calls.name_of(node)

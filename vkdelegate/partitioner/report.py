@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+_MOST_LAYERS = 8
+
 
 @dataclass(frozen=True)
 class Refusal:
@@ -24,6 +26,10 @@ class PartitionReport:
     delegates: int = 0
     delegated: Counter[str] = field(default_factory=Counter)  # calls, by operator
     refused: list[Refusal] = field(default_factory=list)
+    # What keeps float32 under "fp16" for reasons of this model's own:
+    overflows: dict[str, float] = field(default_factory=dict)  # layers, with the magnitude seen
+    kept_modules: set[str] = field(default_factory=set)  # entries of `_keep_in_fp32_modules`
+    untried: list[str] = field(default_factory=list)  # why overflows may have been missed
 
     def by_reason(self) -> dict[str, list[Refusal]]:
         """The calls that stay on the CPU, with the most common reason first."""
@@ -37,7 +43,26 @@ class PartitionReport:
             f"GPU: {_count(self.delegated.total(), 'call')} in {_count(self.delegates, 'delegate')}"
         ]
         lines += [f"  {count:>5}  {op}" for op, count in self.delegated.most_common()]
-        return "\n".join([*lines, self.describe_refusals()])
+        lines += filter(None, [self.describe_refusals(), self.describe_float32()])
+        lines += [f"Not all was tried for overflow: {reason}" for reason in self.untried]
+        return "\n".join(lines)
+
+    def describe_float32(self) -> str:
+        """Empty unless the model, or its example inputs, have kept something in float32."""
+        lines = []
+        if self.kept_modules:
+            names = ", ".join(sorted(self.kept_modules))
+            lines.append(f"Kept in float32, as the model's _keep_in_fp32_modules asks: {names}")
+        if self.overflows:
+            lines.append(
+                f"Kept in float32, since values on the example inputs overflow float16 or come "
+                f"near it: {_count(len(self.overflows), 'layer')}"
+            )
+            listed = list(self.overflows.items())[:_MOST_LAYERS]
+            lines += [f"  {peak:>8.2g}  {layer}" for layer, peak in listed]
+            if rest := len(self.overflows) - len(listed):
+                lines.append(f"  and {rest} more")
+        return "\n".join(lines)
 
     def describe_refusals(self) -> str:
         lines = [f"CPU: {_count(len(self.refused), 'call')}"]

@@ -23,6 +23,7 @@ from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.backend.symbols import SYMBOLIC, example
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.partitioner.kept_modules import mark_kept_modules
 from vkdelegate.partitioner.partitioner import UNCHECKED_SIZES
 from vkdelegate.pytorch import branches, compat
 
@@ -86,6 +87,8 @@ def export(
             + partitioner.report.describe_refusals(),
             stacklevel=2,
         )
+    if kept := partitioner.report.describe_float32():
+        warnings.warn(kept, stacklevel=2)
     if target is None:
         return bytes(program.buffer)
     _save(program, target)
@@ -161,6 +164,7 @@ def trace(
     is_watched = asked is not None and not strict  # dynamo reads the code, and does not run it
     questions = asked if asked is not None and is_watched else branches.suspects(program)
     guards.remember(program, branches.settle(model, (args, kwargs), program, questions), is_watched)
+    mark_kept_modules(program, model.named_modules(remove_duplicate=False))
     return program
 
 
