@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple
+from functools import partial
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -23,7 +24,7 @@ from benchmarks.timing import warm_up
 from vkdelegate.compiler.assembly import assemble
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.format.dtypes import DType
-from vkdelegate.format.executable import BufferKind, Executable
+from vkdelegate.format.executable import BufferKind, BufferSpec, Executable
 from vkdelegate.format.target import Target
 from vkdelegate.format.tuning import ProductTile
 from vkdelegate.ir.builder import Builder, CallContext, Work
@@ -145,7 +146,8 @@ class Bench:
         """Each one's time by layer. All is recorded first: a GPU that waits clocks down."""
         self.device.pipelines.get(pipeline for each in executables for pipeline in each.pipelines)
         recordings = [
-            Recording(self.device, each, self._memory(each), timed=True) for each in executables
+            Recording(self.device, each, partial(self._memory_of, each), timed=True)
+            for each in executables
         ]
         warm_up(recordings[0].run)
         runs = [[each.run() or each.seconds() for _ in range(RUNS)] for each in recordings]
@@ -157,12 +159,10 @@ class Bench:
                 times[dispatch.layer] += median * 1e6
             yield times
 
-    def _memory(self, executable: Executable) -> list[Allocation]:
-        ends = iter(self.ends)
-        return [
-            self.arena if each.kind is BufferKind.ARENA else next(ends)
-            for each in executable.buffers
-        ]
+    def _memory_of(self, executable: Executable, number: int, buffer: BufferSpec) -> Allocation:
+        if buffer.kind is BufferKind.ARENA:
+            return self.arena
+        return self.ends[[port.buffer for port in executable.inputs].index(number)]
 
 
 def _rows(table: str) -> list[list[int]]:

@@ -2,8 +2,10 @@ from functools import partial
 
 import pytest
 import torch
-from harness import check, rand, record
+from harness import assert_matches, check, rand, record
 from torch.nn.functional import scaled_dot_product_attention as attention
+
+from vkdelegate.backend.operators import attend
 
 
 def operands(queries=37, keys=45, width=16, value_width=None, heads=2, key_heads=None):
@@ -117,3 +119,27 @@ def test_a_constant_mask_that_hides_nothing_is_dropped(many_bindings):
     assert not reads_the_mask()
     mask[2, 3] = False
     assert reads_the_mask()
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("width", [8, 264], ids=["flash", "by products"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_later_key_stays_out_of_earlier_causal_rows(half, width, bad):
+    query, key, value = (rand(1, 2, 41, width) for _ in range(3))
+    key[:, :, 37:] = bad
+    check(lambda *each: attention(*each, is_causal=True)[:, :, :37], query, key, value, half=half)
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("tokens", [5, 40])
+def test_keys_outside_a_window_stay_out_of_cached_rows(half, tokens):
+    query, key, value = (rand(1, 1, tokens, 8) for _ in range(3))
+    cache, start = torch.zeros(1, 1, 2, 48, 8), torch.tensor([0])
+
+    def middle_rows(query, key, value, cache):
+        return attend(query, key, value, cache, start, 1.0, 2)[1][:, 2:-1]
+
+    expected, key[:, :, [0, -1]] = middle_rows(query, key, value, cache), torch.nan
+    inputs = query, key, value, cache
+    (found,) = record(middle_rows, inputs, half).run([each.numpy() for each in inputs])
+    assert_matches(torch.from_numpy(found), expected, 4e-3 if half else None)

@@ -34,9 +34,10 @@ class _Assembly:
         ends = [
             each.storage for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)
         ]
-        self._has_flag = graph.fault_flag in graph.storages
-        storages = dict.fromkeys([*[graph.fault_flag] * self._has_flag, *ends, *graph.storages])
-        self._place_on_host([each for each in storages if each.place is Place.HOST])
+        storages = dict.fromkeys([*ends, *graph.storages])
+        self._flagged = [node for node in graph.nodes if node.fault_flag in storages]
+        self._pack(BufferKind.FLAGS, [node.fault_flag for node in self._flagged])
+        self._pack(BufferKind.HOST, [each for each in storages if each.place is Place.HOST])
         for storage in storages:
             if storage not in self._addresses:
                 self._addresses[storage] = len(self._buffers), 0
@@ -53,16 +54,18 @@ class _Assembly:
             submissions.split(stages, graph.target),
             list(map(self._port, graph.inputs)),
             list(map(self._port, graph.outputs)),
-            graph.faults if self._has_flag else [],
+            graph.faults,
+            [_overflow_message(node.step.layer) for node in self._flagged],
         )
 
-    def _place_on_host(self, storages: list[Storage]) -> None:
+    def _pack(self, kind: BufferKind, storages: list[Storage]) -> None:
+        """Lays these end to end in one buffer."""
         size = 0
         for storage in storages:
             self._addresses[storage] = len(self._buffers), size
             size += round_up(storage.byte_size, BINDING_ALIGNMENT)
         if storages:
-            self._buffers.append(BufferSpec(BufferKind.HOST, size))
+            self._buffers.append(BufferSpec(kind, size))
 
     def _dispatches(self, node: DispatchNode) -> list[tuple[Dispatch, float]]:
         """The node, in slices if it is long, each with its estimated work."""
@@ -84,6 +87,15 @@ class _Assembly:
         if not isinstance(value, Tensor):
             return value
         return Port(value.dtype, value.shape, *self._addresses[value.storage])
+
+
+def _overflow_message(layer: str) -> str:
+    place = f"in {layer}" if layer else "in the top module"
+    return (
+        f"a value {place} is beyond float16's 65,504, and only precision='fp16' made it float16. "
+        "Export again with example inputs like these, with that module in keep_fp32, or with "
+        "precision='fp32'"
+    )
 
 
 def _own_buffer(storage: Storage, data_keys: Mapping[Storage, str]) -> BufferSpec:

@@ -10,11 +10,9 @@ from vkdelegate.compiler.lowering import Lowered
 from vkdelegate.compiler.memory_plan import plan_memory
 from vkdelegate.compiler.nodes import DispatchNode
 from vkdelegate.compiler.schedule import schedule
-from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Work
 from vkdelegate.ir.step import POINTWISE
-from vkdelegate.ir.tensor import Place, Storage
 from vkdelegate.kernels.pointwise import choose_shader
 
 
@@ -29,13 +27,12 @@ class ComputeGraph:
         outputs: Sequence[Lowered] = (),
     ) -> None:
         self.target, self.inputs, self.outputs, self.faults = target, inputs, outputs, work.faults
-        self.fault_flag = Storage(DType.INT32, 1, Place.HOST)
         try:
             fused = [
                 choose_shader(step, target) if step.shader == POINTWISE else step
                 for step in fuse(work.steps, target)
             ]
-            nodes = [DispatchNode(step, target, self.fault_flag) for step in fused]
+            nodes = [DispatchNode(step, target) for step in fused]
         except Exception as error:
             raise as_error(error, "the model's graph") from error
         for node in nodes:

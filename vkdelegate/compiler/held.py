@@ -36,6 +36,7 @@ class HeldTensors:
             place, name = Place.WEIGHT, f"weight {value.data_key} {stored} {count}"
         if name not in self._storages:
             storage = Storage(stored, count, place, name=name)
+            storage.is_narrowed = place is Place.STATE and stored is not value.dtype
             if self._named_data is not None and (value.data_key or place is Place.WEIGHT):
                 _check_data(value, storage, self._named_data)
             self._storages[name], self.data_keys[storage] = storage, value.data_key

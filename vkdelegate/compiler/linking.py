@@ -59,6 +59,7 @@ def link_chains(step: Step, features: Features) -> LinkedChains:
         step.shader,
         source and (source.code, operands[: len(first)]),
         sink and (sink.code, operands[len(first) :]),
+        step.narrows(sink),
     )
     windows = {
         name: (storages[at], start, end) for name, (at, start, end) in linker.windows.items()
@@ -70,7 +71,9 @@ class _Linker:
     """Sizes, strides and scalars take the `room` words that the shader's block leaves for them. Any
     beyond that become literals, which costs a pipeline for each value but sets no limit."""
 
-    def __init__(self, shader: str, source: _Outline | None, sink: _Outline | None) -> None:
+    def __init__(
+        self, shader: str, source: _Outline | None, sink: _Outline | None, narrows: bool
+    ) -> None:
         module = load_module(shader)
         self.room = module.fields["chain"].length or 0 if "chain" in module.fields else 0
         self.words: list[int] = []
@@ -83,7 +86,7 @@ class _Linker:
             code, operands = sink
             self._cover("result", code, code.target, operands[code.target.slot])
 
-        bodies = dict(_IDLE)
+        bodies = _IDLE | {"finish": (("report_overflow", ()),) if narrows else ()}
         if source:
             is_float = source[0].instructions[-1].is_float
             writer = _Writer(self, source, is_float, 2)

@@ -15,8 +15,9 @@ from vkdelegate.compiler.rewrites.matching import rewrite
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role
-from vkdelegate.format.target import Target
+from vkdelegate.format.target import Features, Target
 from vkdelegate.ir.builder import Builder, CallContext, Work
+from vkdelegate.ir.step import MAX_BINDINGS, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage, Tensor, check_shape
 from vkdelegate.kernels.pointwise import copy_words
 from vkdelegate.ops import OPERATORS
@@ -91,6 +92,7 @@ class Lowering:
     def _lower_node(
         self, builder: Builder, node: Node, values: dict[int, Any], repeats: Repeats
     ) -> None:
+        first_step = len(builder.work.steps)
         results = repeats.apply(builder, node.op, _resolve(node.args, values))
         if len(results) != len(node.outputs):
             raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
@@ -106,12 +108,20 @@ class Lowering:
             if not isinstance(result, Tensor) or result.dtype is not declared.dtype:
                 raise TypeError(f"it gives {result!r}, not a tensor of {declared.dtype}")
             check_shape(result.shape)
-            if (
-                node.half
-                and result.storage.dtype is DType.FLOAT32
-                and result.storage in builder.created
-            ):
-                result.storage.dtype = DType.FLOAT16
+            storage = result.storage
+            if node.half and storage.dtype is DType.FLOAT32 and storage in builder.created:
+                _narrow(storage, builder.work.steps[first_step:], builder.features)
+
+
+def _narrow(storage: Storage, steps: list[Step], features: Features) -> None:
+    """Stores it as halves, unless a step that writes it has no binding left to report overflow."""
+    storage.narrow()
+    if features.max_buffers < MAX_BINDINGS and not all(
+        binds_within_limits(step, step.source, step.sink, features)
+        for step in steps
+        if storage in step.writes()
+    ):
+        storage.dtype, storage.is_narrowed = DType.FLOAT32, False
 
 
 def _resolve(arguments: tuple[Any, ...], values: dict[int, Any]) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from vkdelegate.glsl.link import LinkedShader
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
 from vkdelegate.ir.step import Step
-from vkdelegate.ir.tensor import Storage, ceil_div
+from vkdelegate.ir.tensor import VECTOR_BYTES, Place, Storage, ceil_div
 
 _LOCAL_SIZE_ID = 91  # see glsl/lib/common.glsl
 
@@ -28,8 +28,10 @@ class Binding(NamedTuple):
 class DispatchNode:
     """One launch: a pipeline, the memory that it binds, its push constants and its grid."""
 
-    def __init__(self, step: Step, target: Target, fault_flag: Storage) -> None:
+    def __init__(self, step: Step, target: Target) -> None:
         self.step = step
+        # Each has its own, so that none waits for another, and the first to fail is known.
+        self.fault_flag = Storage(DType.INT32, 1, Place.FLAG)
         module = load_module(step.shader)
         chains = link_chains(step, target.features)
         linked = chains.linked
@@ -37,7 +39,7 @@ class DispatchNode:
         tensors = step.inputs | step.outputs
         windows = {name: (tensor.storage, *tensor.window) for name, tensor in tensors.items()}
         windows |= chains.windows
-        windows["fault"] = fault_flag, 0, fault_flag.byte_size
+        windows["fault"] = self.fault_flag, 0, VECTOR_BYTES
         try:
             self.bindings = [Binding(*windows[name], writes) for name, _, writes in linked.buffers]
         except KeyError as name:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Storage, Tensor
@@ -14,7 +13,9 @@ from vkdelegate.ops.table import apply
 
 class _LoweredCall(NamedTuple):
     given: list[Storage]
-    created: dict[Storage, DType]  # the types are those from before any was narrowed
+    created: dict[
+        Storage, Storage
+    ]  # each with its twin from before the call's results were narrowed
     steps: list[Step]
     results: list[Any]
 
@@ -41,7 +42,7 @@ class Repeats:
         work = builder.work
         first_step, first_fault = len(work.steps), len(work.faults)
         results = apply(builder, op, arguments)
-        created = {storage: storage.dtype for storage in builder.created}
+        created = {storage: storage.twin() for storage in builder.created}
         call = _LoweredCall(list(given), created, work.steps[first_step:], results)
         if call.steps and len(work.faults) == first_fault and call.is_self_contained():
             self._calls[key] = call
@@ -49,7 +50,7 @@ class Repeats:
 
 
 def _repeat(builder: Builder, call: _LoweredCall, given: list[Storage]) -> list[Any]:
-    twins = {storage: Storage(dtype, storage.count) for storage, dtype in call.created.items()}
+    twins = {storage: original.twin() for storage, original in call.created.items()}
     builder.created += twins.values()
     twins.update(zip(call.given, given))
     for step in call.steps:
@@ -65,7 +66,7 @@ def _outline(arguments: Sequence[Any], given: dict[Storage, int]) -> Hashable:
             storage = each.storage
             number = given.setdefault(storage, len(given))
             outline += number, storage.dtype, storage.count, storage.place, storage.is_all_true
-            outline += each.dtype, each.shape, each.strides, each.offset
+            outline += storage.is_narrowed, each.dtype, each.shape, each.strides, each.offset
         elif isinstance(each, tuple):
             outline.append(_outline(each, given))
         else:

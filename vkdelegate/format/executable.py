@@ -11,14 +11,18 @@ from typing import NamedTuple, TypeAlias
 
 from vkdelegate.format.dtypes import DType
 
+FLAG_PITCH = 256  # bytes from one fault flag to the next, each of which starts a binding
+OVERFLOW = 0xFFFFFFFF
+
 
 class BufferKind(IntEnum):
     ARENA = 0  # device memory whose contents matter only during a call
-    HOST = 1  # mapped memory, for the fault flag, inputs and outputs. There is one at most.
+    HOST = 1  # mapped memory, for inputs and outputs. There is one at most.
     CALLER = 2  # a device tensor that is passed in or handed back
     WEIGHT = 3  # the bytes under `data_key`
     STATE = 4  # keeps its contents between calls. It starts as those bytes, or else as zeros.
     PACKED = 5  # a weight that one of the prepacks makes
+    FLAGS = 6  # mapped memory that starts as zeros, for the fault flags. There is one at most.
 
 
 class BufferSpec(NamedTuple):
@@ -69,8 +73,9 @@ class Executable:
     submissions: list[list[Stage]]
     inputs: list[Port | bool | int | float]
     outputs: list[Port | bool | int | float]
-    # If there are any, the host buffer starts with a word that a failed call sets to 1, 2, ...
-    faults: list[str] = field(default_factory=list)
+    # A dispatch that can fail has a word of its own, its flag. The first one set fails the call.
+    faults: list[str] = field(default_factory=list)  # what a flag of 1, 2 and so on means
+    overflows: list[str] = field(default_factory=list)  # what OVERFLOW means, for each flag
     # Each fills its one output, a packed weight, and comes after those whose outputs it reads.
     prepacks: list[Executable] = field(default_factory=list)
 

@@ -12,6 +12,7 @@ from vkdelegate.format import flatbuffer
 from vkdelegate.format.blob_layout import bits_to_float, float_to_bits
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.executable import (
+    FLAG_PITCH,
     BufferKind,
     BufferSpec,
     Dispatch,
@@ -29,7 +30,9 @@ PipelineField = IntEnum("PipelineField", "MODULE SLOTS CONSTANTS SUBGROUP_SIZE I
 DispatchField = IntEnum("DispatchField", "PIPELINE BINDINGS PUSH GRID LAYER KERNEL FLOPS", start=0)
 PortField = IntEnum("PortField", "DTYPE SHAPE BUFFER OFFSET NUMBER", start=0)
 ExecutableField = IntEnum(
-    "ExecutableField", "BUFFERS PIPELINES SUBMISSIONS INPUTS OUTPUTS FAULTS PREPACKS", start=0
+    "ExecutableField",
+    "BUFFERS PIPELINES SUBMISSIONS INPUTS OUTPUTS FAULTS OVERFLOWS PREPACKS",
+    start=0,
 )
 _ONLY_FIELD = 0  # of a module, a stage and a submission
 _NUMBER_TYPES = {bool: DType.BOOL, int: DType.INT64, float: DType.FLOAT32}
@@ -73,6 +76,7 @@ class _Writer(FlatbufferWriter):
             ExecutableField.INPUTS: list(map(self._port, executable.inputs)),
             ExecutableField.OUTPUTS: list(map(self._port, executable.outputs)),
             ExecutableField.FAULTS: list(map(self.string, executable.faults)),
+            ExecutableField.OVERFLOWS: list(map(self.string, executable.overflows)),
             ExecutableField.PREPACKS: list(map(self.executable, executable.prepacks)),
         }
         return self.table({slot: self.offsets(items) for slot, items in lists.items()})
@@ -145,8 +149,11 @@ def _executable(table: Table) -> Executable:
         [_port(each, buffers) for each in table.tables(slot)]
         for slot in (ExecutableField.INPUTS, ExecutableField.OUTPUTS)
     )
-    faults = table.strings(ExecutableField.FAULTS)
-    return Executable(buffers, pipelines, submissions, inputs, outputs, faults)
+    faults, overflows = map(table.strings, (ExecutableField.FAULTS, ExecutableField.OVERFLOWS))
+    executable = Executable(buffers, pipelines, submissions, inputs, outputs, faults, overflows)
+    if executable.bytes_of(BufferKind.FLAGS) != FLAG_PITCH * len(overflows):
+        raise table.damaged("its fault flags do not match their messages")
+    return executable
 
 
 def _buffer(table: Table) -> BufferSpec:

@@ -85,7 +85,7 @@ void attend_new_token() {
     sums = given[VALUE * QUADS + quad];
 }
 
-void main() {
+void run() {
     uint row = group_index() / SPLITS, split = group_index() % SPLITS;
     if (row >= p.rows) return;
     for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch4(row, at * 4, PARTS * WIDTH, 0);

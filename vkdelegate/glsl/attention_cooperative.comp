@@ -111,7 +111,7 @@ void add_bias(uint first_score, uint first_key) {
     [[unroll]] for (uint at = 0; at < SCRATCH_SUMS * DOWN; at++) {
         Sums bias;
         coopMatLoad(bias, tiles, scratch_at(at, FRAGMENT_N / 4), PITCH, ROW_MAJOR);
-        scores[first_score * DOWN + at] += bias;
+        scores[first_score * DOWN + at] = biased_scores(scores[first_score * DOWN + at], bias);
     }
 }
 
@@ -216,7 +216,7 @@ bool is_open(uint first_key, uint query, uint count) {
     return !MASKED && first_key >= start_key_of(query + count - 1) && first_key + TILE_KEYS <= end_key_of(query);
 }
 
-void main() {
+void run() {
     if (!locate_tile()) return;
     scratch = SCRATCHES + gl_SubgroupID * OWN_QUERIES * PITCH;
     first_own_query = first_query + gl_SubgroupID * OWN_QUERIES;

@@ -35,7 +35,9 @@ vec4 score_keys(uint first_key) {
             [[unroll]] for (uint i = 0; i < 4; i++) scores[i] += dot(query, operand_slice[(i * TEAM + member) * PITCH + step]);
         }
     }
-    return scores * (p.scale * LOG2_E) + score_bias(first_query + row, first_key + member * 4);
+    vec4 bias = score_bias(first_query + row, first_key + member * 4);
+    [[unroll]] for (uint i = 0; i < 4; i++) scores[i] = biased(scores[i] * (p.scale * LOG2_E), bias[i]);
+    return scores;
 }
 
 void share_values(uint first_key, uint slice) {
@@ -48,7 +50,7 @@ void share_values(uint first_key, uint slice) {
     barrier();
 }
 
-void main() {
+void run() {
     if (!locate_tile()) return;
     row = invocation_index() / TEAM;
     member = invocation_index() % TEAM;

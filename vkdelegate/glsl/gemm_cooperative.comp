@@ -108,7 +108,7 @@ void emit_pass(uint pass) {
     }
 }
 
-void main() {
+void run() {
     if (!locate_tile()) return;
     subgroup_n = gl_SubgroupID % SUBGROUPS_N;
     subgroup_m = gl_SubgroupID / SUBGROUPS_N % SUBGROUPS_M;

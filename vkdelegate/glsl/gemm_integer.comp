@@ -124,7 +124,7 @@ void emit_tile() {
 
 #endif
 
-void main() {
+void run() {
     uint down = ceil_div(p.m, TILE_M);
     first_m = group_index() % down * TILE_M;
     first_n = group_index() / down * TILE_N;

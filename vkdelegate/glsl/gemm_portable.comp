@@ -66,7 +66,7 @@ void emit_quad(uint tile_row, uint tile_column, vec4 values) {
     if (row < p.m && column < p.n) emit4(first_sink_row + row, column, p.n, values);
 }
 
-void main() {
+void run() {
     if (!locate_tile()) return;
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = vec4(0);
     multiply_steps();

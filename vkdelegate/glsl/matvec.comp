@@ -33,7 +33,7 @@ mat4 load_block(uint start, uint depth, uint column) {
     return B_IS_K_BY_N ? block : transpose(block);
 }
 
-void main() {
+void run() {
     uint quads = ceil_div(p.n, 4), column = team_index() % quads * 4;
     uint batch = min(team_index() / quads, p.batches - 1);
     uint start = p.b_offset + batch / p.inner_batches * p.b_strides[0] + batch % p.inner_batches * p.b_strides[1];

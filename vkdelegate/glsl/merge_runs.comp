@@ -19,7 +19,7 @@ uint count_less(Long key, uint row, uint start, uint end) {
     return low - start;
 }
 
-void main() {
+void run() {
     uint index = group_index() * GROUP_SIZE + invocation_index();
     uint row = index / p.columns, column = index % p.columns;
     if (row >= p.rows) return;

@@ -18,7 +18,7 @@ Partial combine(Partial a, Partial b) { return a + b; }
 
 #include "lib/team.glsl"
 
-void main() {
+void run() {
     uint quads = ceil_div(p.channels, 4), channel = team_index() % quads * 4, strip = team_index() / quads;
     uint image = strip / p.strips, start = strip % p.strips * p.strip_length;
     uint first = image * p.pixels + start;

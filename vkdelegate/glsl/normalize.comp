@@ -39,7 +39,7 @@ float include(float total, vec4 values, uint column, float identity) {
     return combine(total, combine(combine(values.x, values.y), combine(values.z, values.w)));
 }
 
-void main() {
+void run() {
     uint row = min(team_index(), p.rows - 1);
     const uint stride = HELD * TEAM_SIZE * 4;
     uint end = FITS ? 1 : p.columns;

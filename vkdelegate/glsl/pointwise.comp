@@ -9,7 +9,7 @@ layout(push_constant) uniform Parameters {
 
 #include "chain/chain.glsl"
 
-void main() {
+void run() {
     uint column = (group_index() * GROUP_SIZE + invocation_index()) * SINK_WIDTH;
     if (column < p.count) emit_vector(0, column, vec4(0));
 }

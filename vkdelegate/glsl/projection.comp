@@ -119,7 +119,7 @@ void multiply_chunks(uint turn, bool is_inside) {
     }
 }
 
-void main() {
+void run() {
     if (MODE == BLOCK_SCALED && fetch4(1, 0, p.k, 0).x < 0) return;
     if (IS_E2M1 && invocation_index() < 16) e2m1_values[invocation_index()] = decode_e2m1(invocation_index()).x;
     uint column = team_index() * 4;

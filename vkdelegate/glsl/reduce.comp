@@ -43,7 +43,7 @@ Partial combine(Partial a, Partial b) {
 
 #include "lib/team.glsl"
 
-void main() {
+void run() {
     uint row = team_index() / p.parts, part = team_index() % p.parts;
     uint end = row < p.rows ? min((part + 1) * p.part_length, p.columns) : 0;
     const uint lanes = ON_FLOATS ? SOURCE_WIDTH : 1;

@@ -71,7 +71,7 @@ Partial scan_tile() {
     return partials[self + (TEAM_SIZE - 1 - member) * NEIGHBOUR];
 }
 
-void main() {
+void run() {
     uint row = team_index();
     Partial carry = Partial(0);
     held = Partial[4](carry, carry, carry, carry);

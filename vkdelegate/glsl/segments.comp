@@ -35,7 +35,7 @@ Long fold_long(Long total, Long value) {
     return OPERATION == MINIMUM ? long_minimum(total, value) : value;
 }
 
-void main() {
+void run() {
     const uint lanes = ON_FLOATS ? SOURCE_WIDTH : 1;
     uint index = (group_index() * GROUP_SIZE + invocation_index()) * lanes;
     uint row = index / p.columns, column = index % p.columns;

@@ -39,7 +39,7 @@ void exchange(uint distance, uint flipped) {
     barrier();
 }
 
-void main() {
+void run() {
     for (uint first = 0; first < HELD; first += GROUP_SIZE) {
         uint slot = first + invocation_index();
         uvec3 at = locate(slot);

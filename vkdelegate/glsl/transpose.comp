@@ -15,7 +15,7 @@ const uint QUADS = TILE / 4;
 
 shared float tile[TILE * (TILE + 1)];  // the spare column avoids bank conflicts
 
-void main() {
+void run() {
     uint across = ceil_div(p.width, TILE), down = ceil_div(p.height, TILE);
     uint batch = group_index() / (across * down);
     if (batch >= p.batches) return;

@@ -130,7 +130,7 @@ class Builder:
         self._store(target, shape, *roots)
 
     def _store(self, target: Tensor, shape: Shape, *roots: Expr) -> None:
-        whole = self._flatten(shape, roots, reserved=1).storing(target)
+        whole = self._flatten(shape, roots, reserved=1 + target.storage.is_narrowed).storing(target)
         if 0 not in shape:
             for (chain,) in self.pieces(len(shape), whole):
                 self.add(Step(POINTWISE, sink=chain.ordered_like(chain.code.target)))
@@ -175,7 +175,7 @@ class Builder:
         """A dense copy in the same storage type; row-major unless `order` says otherwise."""
         result = self.empty(tensor.shape, tensor.dtype, order)
         if tensor.storage.dtype is DType.FLOAT16:
-            result.storage.dtype = DType.FLOAT16
+            result.storage.store_like(tensor.storage)
         self.write(result, tensor)
         return result
 

@@ -14,6 +14,7 @@ from vkdelegate.ir.tensor import Storage, Tensor
 
 POINTWISE = "pointwise"
 MAX_OPERANDS = 8  # as many as glsl/chain/operands.glsl declares
+MAX_BINDINGS = MAX_OPERANDS + 6  # with a kernel's own four, the result and the fault flag
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +52,12 @@ class Step:
         stored = self.sink.stored if self.sink else None
         return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
 
+    def narrows(self, sink: Chain | None) -> bool:
+        """Whether, with this sink, it stores halves that must not overflow."""
+        if sink and sink.stored.is_narrowed:
+            return True
+        return any(tensor.storage.is_narrowed for tensor in self.outputs.values())
+
     def copy(self) -> Step:
         return Step(*_fields_of(self))
 
@@ -82,7 +89,7 @@ def binds_within_limits(
     step: Step, source: Chain | None, sink: Chain | None, features: Features
 ) -> bool:
     """Whether the step could bind all that it needs, had it these chains."""
-    limit, checks = features.max_binding_bytes, False
+    limit, checks = features.max_binding_bytes, step.narrows(sink)
     operands: set[Hashable] = set()
     for chain in filter(None, (source, sink)):
         if chain.oversized_view(limit):

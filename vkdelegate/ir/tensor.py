@@ -29,6 +29,7 @@ class Place(IntEnum):
     WEIGHT = auto()
     STATE = auto()
     HOST = auto()  # mapped memory that holds an input or an output
+    FLAG = auto()  # a mapped word that a dispatch sets if it fails
     CALLER = auto()  # a device tensor that is passed in or handed back
 
 
@@ -40,7 +41,18 @@ class Storage:
     count: int
     place: Place = Place.ACTIVATION
     is_all_true: bool = False  # known only of constants
+    is_narrowed: bool = False  # it holds floats as halves only for speed, so an overflow is a fault
     name: str = ""  # of a weight or of state: the same in all of a file's executables
+
+    def narrow(self) -> None:
+        self.dtype, self.is_narrowed = DType.FLOAT16, True
+
+    def store_like(self, other: Storage) -> None:
+        self.dtype, self.is_narrowed = other.dtype, other.is_narrowed
+
+    def twin(self) -> Storage:
+        """A new activation of this type and size."""
+        return Storage(self.dtype, self.count, is_narrowed=self.is_narrowed)
 
     @property
     def byte_size(self) -> int:

@@ -97,7 +97,7 @@ def _by_rows(
         | {"SPLITS": splits, "APPENDS": bool(appended)},
         pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=scale),
         outputs={"cache": cache},
-        source=builder.source(given, given.shape, 4, reserved=2),
+        source=builder.source(given, given.shape, 4, reserved=2 + cache.storage.is_narrowed),
         sink=sink_into(result, 4),
         variant=f"split {splits}" * (splits > 1),
         flops=2 * rows * most_keys * width,

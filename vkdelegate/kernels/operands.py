@@ -29,8 +29,10 @@ def with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: boo
         return tensor
     *outer, length = tensor.shape
     result = builder.empty((*outer, round_up(length, multiple)), DType.FLOAT32)
-    if half or is_half(tensor):
-        result.storage.dtype = DType.FLOAT16
+    if is_half(tensor):
+        result.storage.store_like(tensor.storage)
+    elif half:
+        result.storage.narrow()
     value: Expr = tensor
     if length % multiple:
         *indices, column = positions(result.shape)
@@ -49,7 +51,7 @@ def stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
     first, *others = (part for part in parts if part is not None)
     result = builder.empty((sum(sizes), *first.shape[1:]), first.dtype)
     if all(other.storage.dtype is first.storage.dtype for other in others):
-        result.storage.dtype = first.storage.dtype
+        result.storage.store_like(first.storage)
     for at, part in enumerate(parts):
         builder.write(result.narrow(0, sum(sizes[:at]), sizes[at]), 0 if part is None else part)
     return result

@@ -34,7 +34,8 @@ def fold_rows(
     """
     if not totals.numel or not keys.numel:
         return
-    source = builder.source(values, (keys.numel, *totals.shape[1:]), row_rank=1, reserved=2)
+    own_bindings = 2 + totals.storage.is_narrowed
+    source = builder.source(values, (keys.numel, *totals.shape[1:]), 1, own_bindings)
     length = keys.numel if longest_run <= _LONGEST_RUN else _LONGEST_RUN
     for start in range(0, keys.numel, length):
         span = start, min(length, keys.numel - start)
@@ -58,7 +59,7 @@ def _add(
         )
         step = Step(
             "segments",
-            # Enough for one component each: fusion may still change how many the source has.
+            # Enough for one column each: fusion may still change how many the source has.
             ceil_div(source.rows * source.columns, size),
             {"GROUP_SIZE": size, "OPERATION": fold, "ON_FLOATS": totals.is_float},
             push,

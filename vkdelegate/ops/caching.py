@@ -46,7 +46,11 @@ def attend(
     require(queries <= capacity <= _LONGEST_CONTEXT, f"{queries} tokens do not fit in {capacity}")
     require(window is None or window > 0, "the window must hold at least one token")
     cache = builder.contiguous(builder.overwritable(cache))
+    stored = cache
+    if cache.dtype is DType.FLOAT16 and key.dtype is not DType.FLOAT16:  # by precision="fp16"
+        cache.storage.narrow()
+        stored = Tensor(cache.storage, DType.FLOAT32, cache.shape, cache.strides, cache.offset)
     result = cached_attention.attend(
-        builder, query, key, value, cache, start.restride((), ()), float(scale), window or capacity
+        builder, query, key, value, stored, start.restride((), ()), float(scale), window or capacity
     )
     return cache, as_tensor(builder, result, query.dtype)

@@ -10,6 +10,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import gemm
+from vkdelegate.kernels.operands import is_half
 from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
 from vkdelegate.ops.matmul import product
@@ -99,7 +100,7 @@ def _multiply_patches(builder: Builder, image: Tensor, filters: Tensor, size: Sh
     patches = image.restride((batch, *size, channels, *taps), strides)
     depth = channels * prod(taps)
     rows = builder.copy(patches)
-    if builder.context.half:
-        rows.storage.dtype = DType.FLOAT16
+    if builder.context.half and not is_half(rows):
+        rows.storage.narrow()
     columns = builder.reshape(filters.move(-1, 1), (outputs, depth)).transpose()
     return product(builder, builder.reshape(rows, (batch, *size, depth)), columns)

@@ -6,6 +6,7 @@ everything before its end is fused just as in the whole model.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from vkdelegate.format.graph import Graph, Node
 from vkdelegate.pytorch.reference import Reference
 from vkdelegate.runtime import conversion
 from vkdelegate.runtime.delegate import Delegate
+from vkdelegate.runtime.recording import Overflow
 from vkdelegate.runtime.weights import Weights
 
 _HALF_MAX = 65504
@@ -44,7 +46,10 @@ def find_culprit(
         ]
         prefix = Graph(values, graph.nodes[:count], graph.inputs, [*expected], [], graph.symbols)
         with closing(Delegate(prefix, weights)) as delegate:
-            results = delegate.run(inputs)
+            try:
+                results = delegate.run(inputs)
+            except Overflow:
+                return math.inf
         errors = [
             difference(conversion.to_numpy(result, str(graph.values[index].dtype)), as_numpy(value))
             for result, (index, value) in zip(results, expected.items())
@@ -91,7 +96,7 @@ def _overflow(
             return Culprit(node, error, peak)
     # Products also round their operands. Masks are huge too, but give finite results.
     peak = max((peaks.get(index, 0) for index in nodes[-1].inputs()), default=0)
-    overflows = nodes[-1].half and peak > _HALF_MAX and error == float("inf")
+    overflows = nodes[-1].half and peak > _HALF_MAX and error == math.inf
     return Culprit(nodes[-1], error, peak) if overflows else None
 
 

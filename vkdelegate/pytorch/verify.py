@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -137,10 +138,12 @@ def _compare(
     kwargs: dict[str, Any],
     tolerance: float | None,
 ) -> Verification:
-    from vkdelegate.pytorch.culprit import as_numpy  # it needs a Vulkan loader
+    from vkdelegate.pytorch.culprit import as_numpy  # these need a Vulkan loader
+    from vkdelegate.runtime.recording import Overflow
 
     inspector = Inspector(loaded)
-    with inspector.watching() as calls:
+    actual = []
+    with inspector.watching() as calls, suppress(Overflow):
         actual = inspector.run(
             inspector.signature.bind(*pytree.tree_map(_as_torch, (args, kwargs)))
         )

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from vkdelegate.format.executable import BufferKind, Dispatch, Executable, Port
+from vkdelegate.format.executable import BufferKind, BufferSpec, Dispatch, Executable, Port
 from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.recording import Recording
 from vkdelegate.runtime.weights import Weights
@@ -61,18 +61,14 @@ class Player:
     def record(self, plan: Plan, key: Hashable, borrowed: dict[int, Allocation]) -> Recording:
         if len(plan.recordings) >= _MOST_RECORDINGS:
             del plan.recordings[next(iter(plan.recordings))]
-        recording = Recording(
-            self._device, plan.executable, self._memory(plan.executable, borrowed)
-        )
-        plan.recordings[key] = recording
+        recording = plan.recordings[key] = self._recording(plan.executable, borrowed)
         self._recorded.add(plan)
         return recording
 
     def profile(self, executable: Executable, inputs: Sequence[Any], repeats: int) -> list[Timing]:
         """Each dispatch's median time when it runs alone. State advances with every repeat."""
         borrowed, _ = self._borrow(executable, inputs)
-        memory = self._memory(executable, borrowed)
-        recording, runs = Recording(self._device, executable, memory, timed=True), []
+        recording, runs = self._recording(executable, borrowed, timed=True), []
         for _ in range(repeats):
             recording.run(inputs)
             runs.append(recording.seconds())
@@ -109,18 +105,20 @@ class Player:
                 results[at] = DeviceTensor(self._device, memory, port.shape, port.dtype)
         return borrowed, results
 
-    def _memory(self, executable: Executable, borrowed: dict[int, Allocation]) -> list[Allocation]:
-        """An allocation for each of the executable's buffers."""
+    def _recording(
+        self, executable: Executable, borrowed: dict[int, Allocation], timed: bool = False
+    ) -> Recording:
         host, arenas = self._make_room(executable), iter(self._arenas)
         self._weights.require(executable)
-        return [
-            next(arenas)
-            if buffer.kind is BufferKind.ARENA
-            else host
-            if buffer.kind is BufferKind.HOST
-            else borrowed.get(number) or self._weights.resident[buffer.name]
-            for number, buffer in enumerate(executable.buffers)
-        ]
+
+        def memory_of(number: int, buffer: BufferSpec) -> Allocation:
+            if buffer.name:
+                return self._weights.resident[buffer.name]
+            if buffer.kind is BufferKind.ARENA:
+                return next(arenas)
+            return host if buffer.kind is BufferKind.HOST else borrowed[number]
+
+        return Recording(self._device, executable, memory_of, timed)
 
     def _make_room(self, executable: Executable) -> Allocation:
         """Grows the arenas and the host buffer to what this executable needs."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -10,24 +10,45 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vkdelegate.errors import InputError
-from vkdelegate.format.executable import BufferKind, Executable, Port
+from vkdelegate.format.executable import (
+    FLAG_PITCH,
+    OVERFLOW,
+    BufferKind,
+    BufferSpec,
+    Executable,
+    Port,
+)
 from vkdelegate.threads import copy_into
 from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device
 from vkdelegate.vk.memory import Allocation
 
 
+class Overflow(InputError):
+    """A finite value became infinite because it was stored as float16."""
+
+
 class Recording:
-    """`memory` has an allocation for each buffer. With `timed`, each dispatch runs alone."""
+    """`memory_of` gives the allocation of each buffer but the flags, which are the recording's own.
+
+    With `timed`, each dispatch runs alone.
+    """
 
     def __init__(
         self,
         device: Device,
         executable: Executable,
-        memory: Sequence[Allocation],
+        memory_of: Callable[[int, BufferSpec], Allocation],
         timed: bool = False,
     ) -> None:
-        self._context, self._faults = device.context, executable.faults
+        self._context = device.context
+        self._flags = _Flags(device, executable) if executable.overflows else None
+        memory = [
+            self._flags.memory
+            if self._flags and buffer.kind is BufferKind.FLAGS
+            else memory_of(number, buffer)
+            for number, buffer in enumerate(executable.buffers)
+        ]
         pipelines = device.pipelines.get(executable.pipelines)
         self._commands = []
         for stages in executable.submissions:
@@ -51,24 +72,48 @@ class Recording:
         inputs = enumerate(map(mapped, executable.inputs))
         self._inputs = [(at, array) for at, array in inputs if array is not None]
         self.outputs = list(map(mapped, executable.outputs))  # valid until the next run
-        self._flag = self._host.bytes[:4].view(np.uint32) if self._host and self._faults else None
 
     def run(self, inputs: Sequence[Any] = ()) -> None:
         if self._context.troubled:  # an interrupted call may still be reading the inputs
             self._context.recover()
         for at, array in self._inputs:
             copy_into(array, inputs[at])
-        flag, host = self._flag, self._host
-        if flag is not None:
-            flag[0] = 0
+        flags, host = self._flags, self._host
+        if flags is not None:
+            flags.arm()
         if host is not None:
             host.flush()
         self._context.execute(self._submissions)
         if host is not None:
             host.invalidate()
-        if flag is not None and flag[0]:
-            raise InputError(f"The call failed: {self._faults[flag[0] - 1]}.")
+        if flags is not None:
+            flags.check()
 
     def seconds(self) -> list[float]:
         """How long each dispatch took in the last run of a timed recording."""
         return [time for commands in self._commands for time in commands.stage_seconds()]
+
+
+class _Flags:
+    """They are cleared only after a call that failed or was interrupted."""
+
+    def __init__(self, device: Device, executable: Executable) -> None:
+        self._faults, self._overflows = executable.faults, executable.overflows
+        self.memory = device.memory.allocate(executable.bytes_of(BufferKind.FLAGS), host=True)
+        self._words = self.memory.bytes.view(np.uint32)[:: FLAG_PITCH // 4]
+        self._zeros, self._is_clear = bytes(self._words.nbytes), False
+
+    def arm(self) -> None:
+        if not self._is_clear:
+            self._words[:] = 0
+            self.memory.flush()
+        self._is_clear = False
+
+    def check(self) -> None:
+        self.memory.invalidate()
+        self._is_clear = self._words.tobytes() == self._zeros
+        if not self._is_clear:
+            first = np.flatnonzero(self._words)[0]
+            if self._words[first] == OVERFLOW:
+                raise Overflow(f"The call failed: {self._overflows[first]}.")
+            raise InputError(f"The call failed: {self._faults[self._words[first] - 1]}.")

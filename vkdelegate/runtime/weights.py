@@ -133,17 +133,17 @@ class _Loading(Progress):
         with ExitStack() as held:
             present |= self.make([each for each in sources if each.name not in present], held)
             for prepack in batch:
-                with ExitStack() as scratch:
-                    memory = [
-                        present.get(each.name) or self._scratch(each, scratch)
-                        for each in prepack.buffers
-                    ]
-                    Recording(self._device, prepack, memory).run()
+                self._run(prepack, present)
 
-    def _scratch(self, buffer: BufferSpec, held: ExitStack) -> Allocation:
-        allocation = self._device.memory.allocate(buffer.size, host=buffer.kind is BufferKind.HOST)
-        held.callback(allocation.free)
-        return allocation
+    def _run(self, prepack: Executable, present: dict[str, Allocation]) -> None:
+        with ExitStack() as held:
+
+            def memory_of(_: int, buffer: BufferSpec) -> Allocation:
+                if buffer.name:
+                    return present[buffer.name]
+                return self._allocate([buffer.size], "Weights that are being packed", held)[0]
+
+            Recording(self._device, prepack, memory_of).run()
 
     def _allocate(self, sizes: list[int], purpose: str, held: ExitStack) -> list[Allocation]:
         allocations = self._device.memory.allocate_all(sizes, purpose)

@@ -6,6 +6,12 @@ Sums maximum(Sums a, Sums b) {
     return a;
 }
 
+Sums biased_scores(Sums scores, Sums bias) {
+    if (!CAUSAL) return scores + bias;
+    [[unroll]] for (int e = 0; e < scores.length(); e++) scores[e] = biased(scores[e], bias[e]);
+    return scores;
+}
+
 Sums power_of_two(Sums exponents) {
     [[unroll]] for (int e = 0; e < exponents.length(); e++) exponents[e] = exp2(exponents[e]);
     return exponents;

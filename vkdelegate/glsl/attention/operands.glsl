@@ -69,6 +69,9 @@ vec4 score_bias(uint query, uint key) {
     return mix(vec4(-INFINITY), bias, lessThan(key - start + uvec4(0, 1, 2, 3), uvec4(end_key_of(query) - start)));
 }
 
+// A key that comes later is hidden even if its score is NaN. As in PyTorch, a mask is only added.
+float biased(float score, float bias) { return CAUSAL && floatBitsToUint(bias) == 0xFF800000u ? bias : score + bias; }
+
 float inverse_total(float total) {
     return floatBitsToUint(total) != 0 ? 1 / total : EMPTY_IS_ZERO ? 0 : NOT_A_NUMBER;
 }

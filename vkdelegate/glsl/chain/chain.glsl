@@ -17,11 +17,20 @@ layout(constant_id = 94) const uint SINK_WIDTH = 1;
 // The build defines this. It keeps everything above from being dropped as unused.
 void keep_vocabulary();
 
-// Linking replaces the bodies of these four.
+// Linking replaces the bodies of these five.
 vec4 fetch_vector(uint row, uint column) { keep_vocabulary(); return vec4(0); }
 Long fetch_long(uint row, uint column) { keep_vocabulary(); return Long(0); }
 void emit_vector(uint row, uint column, vec4 values) { keep_vocabulary(); }
 void emit_long(uint row, uint column, Long value) { keep_vocabulary(); }
+void finish() { keep_vocabulary(); }
+
+// The kernel defines this.
+void run();
+
+void main() {
+    run();
+    finish();
+}
 
 // Four columns from a multiple of four, which must be inside. Any beyond `columns` are `padding`.
 vec4 fetch4(uint row, uint column, uint columns, float padding) {

@@ -35,3 +35,8 @@ Long long_checked(Long value, Long is_valid, Long problem) {
     fault = problem.x;
     return Long(0);
 }
+
+// From 65,520 on, a float rounds to infinity as a half. The number is OVERFLOW in format/executable.py.
+void report_overflow() {
+    if (largest_half >= magnitude(65520.0)) fault = 0xFFFFFFFFu;
+}

@@ -21,6 +21,13 @@
         return unpack_long(name##_words[word_index(index, name##_type)], index, name##_type); \
     }
 
+// The largest finite magnitude that this invocation has stored as a half. Doubling drops a float's
+// sign, and adding one to the exponent wraps infinity and NaN around to nothing. Unless the shader is
+// linked to report an overflow, nothing reads this and the driver drops it.
+uint largest_half = 0;
+uint magnitude(float x) { return floatBitsToUint(x) * 2 + 0x01000000u; }
+void watch(float x, uint type) { largest_half = type == FLOAT16 ? max(largest_half, magnitude(x)) : largest_half; }
+
 // A lone narrow element shares its word with other invocations' elements, hence the atomics.
 #define BUFFER_STORES(name)                                                             \
     void name##_store_bits(uint index, uint bits) {                                     \
@@ -34,6 +41,7 @@
         atomicOr(name##_words[word], bitfieldInsert(0u, bits, start, count));           \
     }                                                                                   \
     void name##_store(uint index, float x) {                                            \
+        watch(x, name##_type);                                                          \
         bool whole = name##_type == FLOAT32;                                            \
         name##_store_bits(index, whole ? floatBitsToUint(x) : pack_pair(vec2(x, 0), name##_type)); \
     }                                                                                   \
@@ -41,6 +49,7 @@
         if (name##_type == FLOAT32) {                                                   \
             name##_quads[index / 4] = floatBitsToUint(vec4(x, y, z, w));                \
         } else {                                                                        \
+            [[unroll]] for (uint i = 0; i < 4; i++) watch(vec4(x, y, z, w)[i], name##_type); \
             name##_pairs[index / 4] =                                                   \
                 uvec2(pack_pair(vec2(x, y), name##_type), pack_pair(vec2(z, w), name##_type)); \
         }                                                                               \

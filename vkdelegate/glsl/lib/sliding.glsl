@@ -1,7 +1,7 @@
 // Slides a window over each channel on its own. Source and sink are pixels by channels, and an
 // invocation takes four channels of one pixel. The includer defines `start` and `accumulate`.
 
-void main() {
+void run() {
     uint quads = ceil_div(p.channels, 4), index = group_index() * GROUP_SIZE + invocation_index();
     uint pixel = quotient(index, quads), channel = (index - pixel * quads) * 4;
     if (pixel >= p.pixels) return;
