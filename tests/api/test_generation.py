@@ -7,6 +7,7 @@ from language_models import with_nan
 
 import vkdelegate
 from scripts.stress import stored
+from vkdelegate.api.inspector import Inspector
 
 CAUSAL, PROMPT = stored.read("v1/causal"), [5, 6, 7]
 
@@ -77,6 +78,6 @@ def test_nan_never_becomes_a_token(model):
 def test_an_ordinary_step_is_one_call(model):
     tokens = vkdelegate.generate(model, PROMPT, 4)
     next(tokens)
-    with model._loaded.watching() as calls:
+    with Inspector(model).watching() as calls:
         rest = list(tokens)
     assert len(calls) == 3 + rest.count(0) < 6  # only a 0 may stand for NaN

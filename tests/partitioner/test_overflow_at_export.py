@@ -136,7 +136,11 @@ def test_a_list_on_the_instance_counts_and_does_not_stop_quantization():
 
 def test_t5_needs_no_option():
     config = transformers.T5Config(
-        vocab_size=32, d_model=32, d_kv=16, d_ff=32, num_layers=1,
+        vocab_size=32,
+        d_model=32,
+        d_kv=16,
+        d_ff=32,
+        num_layers=1,
         num_heads=2,
         feed_forward_proj="gated-gelu",
     )
