@@ -105,6 +105,21 @@ started.wait()
     assert run_script(script) == "(3, 4) (3, 4)\n"
 
 
+def test_what_outlives_our_modules_goes_quietly():
+    script = """
+import builtins, sys
+model = vkdelegate.load(path)
+sys.kept = model, model(model.to_device(x))
+numpy.kept = builtins.kept = model.to_device(x)
+def session():
+    with vkdelegate.load('tests/stored/v1/causal.pte') as language_model:
+        yield from vkdelegate.generate(language_model, [1], 4)
+half_run = session()
+next(half_run)
+"""
+    assert run_script(script) == ""
+
+
 @on_linux
 def test_use_after_fork_is_a_clear_error(monkeypatch):
     monkeypatch.setenv("VKDELEGATE_VALIDATE", "0")  # the layer hangs when a forked child exits

@@ -191,11 +191,15 @@ def test_a_new_process_reuses_the_bridge_and_exits_with_models_alive(mixed, tmp_
     build.bridge_library()
     (tmp_path / "mixed.pte").write_bytes(mixed[1])
     script = """
-import sys, vkdelegate
+import atexit, sys, threading, vkdelegate
+atexit.register(lambda: print(model([[1, 2, 3]]).tolist()))
 model = vkdelegate.load(sys.argv[1])
 from executorch.runtime import Runtime
 method = Runtime.get().load_program(sys.argv[1]).load_method("forward")
-print(model([[1, 2, 3]]).tolist())
+def work():
+    while True:
+        model([[1, 2, 3]])
+threading.Thread(target=work, daemon=True).start()
 """
     command = [sys.executable, "-c", script, tmp_path / "mixed.pte"]
     environment = {**os.environ, "CXX": "false"}

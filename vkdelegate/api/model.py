@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -104,7 +105,8 @@ class Model:
     @only_our_errors("closing the model")
     def close(self) -> None:
         """Frees the program's memory now, for all of its methods. Results stay valid."""
-        self._loaded.close()
+        if not sys.is_finalizing():  # a daemon thread may have been stopped in mid-call
+            self._loaded.close()
 
     def __enter__(self) -> Model:
         return self

@@ -4,7 +4,6 @@
 #include <executorch/runtime/core/exec_aten/util/tensor_util.h>
 #include <executorch/runtime/platform/runtime.h>
 
-#include <atomic>
 #include <cstdint>
 
 using namespace executorch::runtime;
@@ -30,20 +29,23 @@ struct Callbacks {
                 const NamedDataMap* named_data);
   bool (*execute)(void* handle, EValue** arguments, size_t count);
   void (*destroy)(void* handle);
+  int (*is_running)();  // Py_IsInitialized
 };
 
-// Null once the interpreter is shutting down, when calling into it would crash.
-std::atomic<const Callbacks*> callbacks;
+Callbacks connected;
+
+// Null once the interpreter has run its exit handlers, when calling into it would crash.
+const Callbacks* callbacks() { return connected.is_running() ? &connected : nullptr; }
 
 class ForwardingBackend final : public BackendInterface {
  public:
   explicit ForwardingBackend(const char* name) : name_(name) {}
 
-  bool is_available() const override { return callbacks.load() != nullptr; }
+  bool is_available() const override { return callbacks() != nullptr; }
 
   Result<DelegateHandle*> init(BackendInitContext& context, FreeableBuffer* blob,
                                ArrayRef<CompileSpec>) const override {
-    const Callbacks* python = callbacks.load();
+    const Callbacks* python = callbacks();
     // The methods of one program share an allocator, and nothing else that a backend sees.
     const void* program = context.get_runtime_allocator();
     void* handle = python ? python->init(name_, program, blob->data(), blob->size(),
@@ -56,13 +58,13 @@ class ForwardingBackend final : public BackendInterface {
 
   Error execute(BackendExecutionContext&, DelegateHandle* handle,
                 Span<EValue*> arguments) const override {
-    const Callbacks* python = callbacks.load();
+    const Callbacks* python = callbacks();
     const bool done = python && python->execute(handle, arguments.data(), arguments.size());
     return done ? Error::Ok : Error::Internal;
   }
 
   void destroy(DelegateHandle* handle) const override {
-    if (const Callbacks* python = callbacks.load()) python->destroy(handle);
+    if (const Callbacks* python = callbacks()) python->destroy(handle);
   }
 
  private:
@@ -73,7 +75,8 @@ class ForwardingBackend final : public BackendInterface {
 
 extern "C" {
 
-void vkdelegate_connect(const Callbacks* python) { callbacks = python; }
+// Comes before any backend is registered.
+void vkdelegate_connect(const Callbacks* python) { connected = *python; }
 
 // `name` must live as long as the process, as the backend does.
 bool vkdelegate_register(const char* name) {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import itertools
 import logging
 import threading
@@ -60,7 +59,9 @@ class _Backend:
             native.Init(_guarded(self._init)),
             native.Execute(_guarded(self._execute)),
             native.Destroy(_guarded(self._destroy)),
+            native.PYTHON_IS_RUNNING,
         )
+        self._library.connect(self._callbacks)
         for name in self._names:
             # A runtime that was built with its own Vulkan backend keeps that.
             if not self._library.register(name) and name.decode() != wire.BACKEND_ID:
@@ -68,8 +69,6 @@ class _Backend:
                     f"ExecuTorch's runtime refused the backend {name.decode()}: it has one of that "
                     "name already, or too many. Use the executorch wheel's own runtime."
                 )
-        self._library.connect(self._callbacks)
-        atexit.register(self._library.connect, None)
 
     def _init(self, backend: bytes, program: int, blob: int, size: int, store: int | None) -> int:
         from vkdelegate.runtime.delegate import Delegate

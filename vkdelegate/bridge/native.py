@@ -21,10 +21,16 @@ Init = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_void_p, c_void_p, c_size_t, c_void
 Execute = ctypes.CFUNCTYPE(c_bool, c_void_p, POINTER(c_void_p), c_size_t)
 Destroy = ctypes.CFUNCTYPE(None, c_void_p)
 _Receive = ctypes.CFUNCTYPE(None, c_void_p, c_size_t)
+PYTHON_IS_RUNNING = ctypes.cast(ctypes.pythonapi.Py_IsInitialized, c_void_p)
 
 
 class Callbacks(ctypes.Structure):
-    _fields_ = (("init", Init), ("execute", Execute), ("destroy", Destroy))
+    _fields_ = (
+        ("init", Init),
+        ("execute", Execute),
+        ("destroy", Destroy),
+        ("is_running", c_void_p),
+    )
 
 
 class _Kind(IntEnum):

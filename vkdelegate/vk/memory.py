@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -138,7 +139,9 @@ class Allocation:
         if allocator is not None:
             allocator.release(self.block, self.offset, self.offset + self.size)
 
-    __del__ = free
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then modules are emptied, this one too
+            self.free()
 
 
 class Allocator:
