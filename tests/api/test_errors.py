@@ -9,11 +9,13 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import vkdelegate
 from scripts.stress import stored
 from scripts.stress.driver import intercepted
 from vkdelegate.api.loaded_file import LoadedFile
+from vkdelegate.api.signature import ScalarInput
 from vkdelegate.runtime.delegate import Delegate
 from vkdelegate.vk import disk_cache, staging
 from vkdelegate.vk.api import ffi, vk
@@ -67,6 +69,16 @@ def test_a_bad_argument_is_no_bug(model):
         model(Unreadable())
     with pytest.raises(vkdelegate.OutOfMemoryError):
         model.to_device(np.broadcast_to(1.0, (1 << 25, 1 << 25)))
+
+
+def test_odd_numbers_and_tensors_are_refused():
+    count = ScalarInput("count", 1, fixed=False)
+    assert count.convert(torch.tensor(3)) == count.convert(np.int8(3)) == 3
+    for value in (2**63, torch.tensor(3, device="meta")):
+        with pytest.raises(vkdelegate.InputError, match="count"):
+            count.convert(value)
+    with pytest.raises(vkdelegate.InputError, match="rows of floats"):
+        vkdelegate.quantize_mxfp4(torch.ones(2, 32).to_sparse())
 
 
 def test_a_device_tensor_is_copied_but_not_pickled(model):

@@ -60,6 +60,14 @@ def test_any_byte_but_zero_is_true_in_the_commands_files(masking, name, tmp_path
         assert_masks(saved.values())
 
 
+def test_any_byte_but_zero_is_true_in_a_buffer_and_the_command_times_bfloat16(tmp_path):
+    eager = module(lambda self, x, row: x * self.mask[row], mask=torch.from_numpy(MASK))
+    x, row, path = ramp(3).bfloat16(), torch.tensor([0]), tmp_path / "m.pte"
+    path.write_bytes(program(eager, x, row))
+    assert vkdelegate.load(path)(x, row).tolist() == [[1, 0, 3]]
+    assert main(["bench", str(path), "--seconds", "0.001"]) == 0
+
+
 @pytest.fixture(scope="module")
 def changing():
     """Changes `a` and `count`, and only reads `b`."""

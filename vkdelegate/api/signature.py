@@ -78,10 +78,12 @@ class ScalarInput:
         return repr(self.example) if self.fixed else type(self.example).__name__
 
     def convert(self, value: Any) -> Any:
-        if getattr(value, "shape", None) == () and hasattr(value, "item"):
-            value = value.item()
+        if getattr(value, "ndim", None) == 0 and hasattr(value, "__array__"):
+            value = conversion.to_numpy(*conversion.unwrap(value, f"Input {self.name!r}")).item()
         if not self.fixed:
             kind = type(self.example)
+            if isinstance(value, int) and not -(2**63) <= value < 2**63:
+                raise InputError(f"Input {self.name!r} does not fit in 64 bits.")
             if kind is float and type(value) is int:
                 return float(value)
             if isinstance(value, kind) and isinstance(value, bool) == (kind is bool):

@@ -160,7 +160,8 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's elements in row-major order, as uint8."""
     flat = tensor.resolve_neg().contiguous().view(-1)
     # A tensor of at most one element counts as contiguous whatever its stride is.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+    return raw.clamp(max=1) if tensor.dtype is torch.bool else raw  # any byte but 0 is true
 
 
 def _value(name: str, result: Any) -> Value:

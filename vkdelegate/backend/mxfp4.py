@@ -23,7 +23,7 @@ def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     Returns uint8 codes [..., K/2], two E2M1 numbers a byte with the first in the low half, and
     uint8 E8M0 scales [..., K/32]. A block with an infinity or a NaN becomes all NaN.
     """
-    if not (torch.is_tensor(x) and x.is_floating_point() and x.dim() and x.shape[-1] % BLOCK == 0):
+    if not (_is_rows(x) and x.shape[-1] % BLOCK == 0):
         raise InputError(f"quantize_mxfp4 takes rows of floats, a multiple of {BLOCK} long.")
     return _quantize(x.detach())  # type: ignore[no-any-return]
 
@@ -35,11 +35,16 @@ def mxfp4_matmul(x: Tensor | tuple[Tensor, Tensor], weight: tuple[Tensor, Tensor
         x: Floats of the shape [..., K], or their codes and scales.
         weight: The codes and scales of an N by K matrix, as `quantize_mxfp4` returns them.
     """
-    is_plain = isinstance(x, Tensor) and x.is_floating_point() and x.dim() > 0
+    is_plain = _is_rows(x)
     depth = x.shape[-1] if isinstance(x, Tensor) and is_plain else _depth(x, "x")
     if _depth(weight, "weight") != depth or weight[0].dim() != 2:
         raise InputError(f"The weight must be a matrix whose rows are {depth} long, as x's are.")
     return _matmul(*((x, None) if is_plain else x), *weight)  # type: ignore[no-any-return]
+
+
+def _is_rows(x: Any) -> bool:
+    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return is_dense and x.is_floating_point() and x.dim() > 0
 
 
 def _depth(pair: Any, name: str) -> Any:

@@ -11,13 +11,16 @@ import argparse
 import json
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
 from vkdelegate.api.inspector import Inspector
+from vkdelegate.api.signature import ScalarInput, TensorInput
 from vkdelegate.cli import inputs
 from vkdelegate.cli.terminal import byte_size, print_table
 from vkdelegate.errors import plain
+from vkdelegate.runtime.conversion import to_numpy
 
 _PERCENTILES = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
 
@@ -40,7 +43,7 @@ def execute(options: argparse.Namespace) -> None:
         inspector = Inspector(model)
         signature = inspector.signature
         given = inputs.choose_inputs(options, signature)
-        values = [spec.convert(value) for spec, value in zip(signature.inputs, given)]
+        values = list(map(_converted, signature.inputs, given))
         args, kwargs = signature.arguments(values)
 
         def call() -> None:
@@ -68,6 +71,12 @@ def execute(options: argparse.Namespace) -> None:
     figures = {"load": load_ms, "first call": first_ms, **latency}
     rows = [(name, f"{ms:.3f} ms") for name, ms in figures.items()]
     print_table(("measure", "value"), [*rows, ("GPU memory", byte_size(memory_bytes))])
+
+
+def _converted(spec: TensorInput | ScalarInput, value: Any) -> Any:
+    """So that no timed call converts it again, unless NumPy lacks its type."""
+    array = spec.convert(value)
+    return to_numpy(array, spec.dtype) if isinstance(spec, TensorInput) else array
 
 
 def repeat(call: Callable[[], object], seconds: float) -> list[float]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from vkdelegate.errors import UnsupportedError
+from vkdelegate.errors import FormatError, UnsupportedError
 from vkdelegate.format.blob_checks import damaged
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Ref
@@ -67,7 +67,12 @@ def translate(site: Site, args: Sequence[Any]) -> Sequence[Any]:
     try:
         results = RULES[site.op](site, *args) if site.op in RULES else site.as_written(*args)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged(f"its call of {site.op} has arguments that do not fit") from error
+        # These graphs have no checksum, so damage cannot be told from a rule that falls short.
+        raise FormatError(
+            f"vkdelegate cannot read the arguments of the file's call of {site.op} "
+            f"({type(error).__name__}: {error}). Copy or export it again. If the file is sound, "
+            "this is a bug: please report it, with the file."
+        ) from error
     results = results if isinstance(results, tuple) else (results,)
     if len(results) != len(site.types):
         raise damaged(f"its call of {site.op} has {len(site.types)} results")
