@@ -18,7 +18,7 @@ from vkdelegate.vk.memory import Allocation
 
 _MOST_RECORDINGS = 8  # for each plan; they differ in where the caller's device tensors lie
 # Growing makes every plan record again, so a small model does it in one go.
-_LEAST_GROWN_ARENA_BYTES, _LEAST_GROWN_HOST_BYTES = 8 << 20, 2 << 20
+_LEAST_GROWN_ARENA_BYTES, _LEAST_GROWN_HOST_BYTES = 4 << 20, 2 << 20
 
 
 class Timing(NamedTuple):
