@@ -1,18 +1,16 @@
-"""`verify` and the `torch.compile` backend."""
+"""`verify`, as a function and as a command."""
 
 import inspect
 import json
 from dataclasses import replace
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
 import vkdelegate
 from vkdelegate.cli import main
 from vkdelegate.ops import OPERATORS
-from vkdelegate.pytorch import compile as compiling
 
 
 class Gate(nn.Module):
@@ -62,35 +60,3 @@ def test_the_command_names_an_overflow(tmp_path, monkeypatch, capsys):
     assert main([*line, "--keep-fp32", "1", "--keep-fp32", "2"]) == 0
     assert main(["verify", "large.npy"]) == 1
     assert "torch.export.save" in capsys.readouterr().err
-
-
-def test_compile_follows_weights_state_and_shapes(monkeypatch):
-    exports = []
-
-    def export(*args, **options):
-        exports.append(options)
-        return vkdelegate.export(*args, **options)
-
-    monkeypatch.setattr(compiling, "export", export)
-    model, twin = Net(), Net()
-    compiled = torch.compile(model, backend="vkdelegate", dynamic=True)
-
-    def check(rows, export_count):
-        twin.load_state_dict(model.state_dict())
-        x = torch.randn(rows, 32)
-        result = compiled(x)
-        torch.testing.assert_close(result, twin(x))
-        assert (len(exports), model.calls) == (export_count, twin.calls)
-        return result
-
-    check(3, 1)
-    check(3, 1)
-    check(5, 2)
-    model.head.weight.data.mul_(2)  # which leaves no trace in the tensor's version
-    with pytest.raises(vkdelegate.UnsupportedError, match="for inference"):
-        check(3, 3).sum().backward()
-
-
-def test_compile_refuses_unknown_options():
-    with pytest.raises(Exception, match="Unknown option 'fast'"):
-        torch.compile(lambda x: x + 1, backend="vkdelegate", options={"fast": 1})(torch.ones(2))

@@ -30,7 +30,10 @@ class LoadedFile:
         selector: int | str | None,
         shared: SharedWeights | None = None,
         target: Target | None = None,
+        *,
+        prepare: bool = True,
     ) -> None:
+        """With `prepare`, a method of fixed shapes gets ready for inputs on the host."""
         from vkdelegate.runtime.weights import Weights
         from vkdelegate.vk.device import open_device
 
@@ -40,6 +43,7 @@ class LoadedFile:
         self._methods: dict[str, LoadedMethod] = {}
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
+        self._prepare = prepare
         self.weights = Weights(self.device, file.named_data, target, shared)
         self._lock = self.weights.lock
         self._cleanup = ExitStack()
@@ -94,7 +98,8 @@ class LoadedFile:
             for position, graph in graphs.items():
                 delegates[position] = Delegate(graph, self.weights)
                 made.callback(delegates[position].close)
-                delegates[position].prepare()
+                if self._prepare:
+                    delegates[position].prepare()
             runner = Interpreter(plan, graphs, delegates, self.file.named_data, self._buffers)
             self._cleanup.push(made.pop_all())
         return runner

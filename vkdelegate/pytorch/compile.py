@@ -1,163 +1,143 @@
 """The backend of `torch.compile(model, backend="vkdelegate")`, for inference.
 
-Dynamo passes weights as arguments. They are exported as constants, so that they stay on the GPU,
-and the graph is exported again when they change.
+AOTAutograd turns Dynamo's graph into a pure one that ends with its writes. The arithmetic in that
+is exported and runs on the GPU. Views and writes stay with PyTorch, and so keep their meaning.
 """
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.utils import make_boxed_func
+from torch._guards import TracingContext
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from vkdelegate.api.model import load
+from vkdelegate.api.loaded_file import LoadedFile
+from vkdelegate.api.model import Model
+from vkdelegate.api.model_file import ModelFile
 from vkdelegate.errors import ExportError, UnsupportedError
-from vkdelegate.pytorch.compat import repaired_shapes
+from vkdelegate.pytorch.dynamo import gradients, operators
+from vkdelegate.pytorch.dynamo.overlaps import Overlaps
+from vkdelegate.pytorch.dynamo.segment import Segment
+from vkdelegate.pytorch.dynamo.splitting import split
 from vkdelegate.pytorch.export import export
-from vkdelegate.runtime.conversion import unwrap
 
-_OPTIONS = ("precision", "device", "allow", "block")
-_MOST_VARIANTS = 32
-_SAMPLES = 16  # per weight; a write through `.data` shows only in the elements
+if TYPE_CHECKING:
+    from vkdelegate.runtime.weights import SharedWeights
+
+_OPTIONS = ("precision", "device", "allow", "block", "freeze")
 
 
 def backend(
-    graph: torch.fx.GraphModule,
+    graph: fx.GraphModule,
     example_inputs: Sequence[Any],
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` takes `precision`, `allow` and `block` as `export` does, and `load`'s `device`."""
+    """`options` takes `precision`, `allow` and `block` as `export` does, and `load`'s `device`.
+
+    With `freeze`, a call does not compare the weights' elements with those that the GPU has.
+    """
     options = dict(options or {})
     if unknown := [*(options.keys() - _OPTIONS), *([f"mode={mode}"] if mode else [])]:
         raise ExportError(f"Unknown option {unknown[0]!r}. The options are {', '.join(_OPTIONS)}.")
-    placeholders = graph.graph.find_nodes(op="placeholder")
-    weights = {
-        position
-        for position, (node, example) in enumerate(zip(placeholders, example_inputs))
-        if isinstance(example, torch.nn.Parameter)
-        or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    }
-    return _Compiled(graph, weights, options)
+    freeze, device = options.pop("freeze", False), options.pop("device", None)
+    if not isinstance(freeze, bool):
+        raise ExportError(f"freeze must be True or False, not {freeze!r}.")
+    return _Backend(options, device, freeze).compile(graph, example_inputs)
 
 
-class _Compiled:
-    """One graph, with a variant for each set of shapes, numbers and weights that it meets."""
+@dataclass(frozen=True)
+class _Backend:
+    export_options: dict[str, Any]
+    device: int | str | None
+    freeze: bool
 
-    def __init__(
-        self, graph: torch.fx.GraphModule, weights: set[int], options: dict[str, Any]
-    ) -> None:
-        self._graph, self._weights, self._options = graph, weights, options
-        self._variants: OrderedDict[Hashable, _Variant] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def __call__(self, *args: Any) -> Any:
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args):
-            return _WithoutGradient.apply(self, *args)  # type: ignore[no-untyped-call]
-        key = tuple(
-            (x.shape, x.dtype, (x.data_ptr(), x.stride()) if position in self._weights else None)
-            if isinstance(x, torch.Tensor)
-            else repr(x)
-            for position, x in enumerate(args)
-        )
-        with self._lock:
-            variant = self._variants.pop(key, None)
-            if variant is None or variant.is_stale():
-                variant = _Variant(self._graph, args, self._weights, dict(self._options))
-            self._variants[key] = variant
-            if len(self._variants) > _MOST_VARIANTS:
-                self._variants.popitem(last=False)
-        return variant(args)
-
-
-class _Variant:
-    def __init__(
-        self,
-        graph: torch.fx.GraphModule,
-        args: Sequence[Any],
-        weights: set[int],
-        options: dict[str, Any],
-    ) -> None:
-        if any(isinstance(x, torch.Tensor) and x.device.type != "cpu" for x in args):
+    def compile(
+        self, graph: fx.GraphModule, examples: Sequence[Any], *, nested: bool = False
+    ) -> Callable[..., Any]:
+        if any(isinstance(x, torch.Tensor) and x.device.type != "cpu" for x in examples):
             raise UnsupportedError("vkdelegate takes CPU tensors. Move the model and its inputs.")
-        closure, program = _trace(graph, args, weights)
-        # What the graph writes to must be passed in, so that the caller's copy changes too.
-        changed = program.run_decompositions({}).graph_signature.buffers_to_mutate.values()
-        if written := {int(name.removeprefix("weight")) for name in changed}:
-            closure, program = _trace(graph, args, weights - written)
-        self._passed = closure.passed
-        self._held = [args[position] for position in closure.held]
-        self._samples = [_sample(weight) for weight in self._held]
-        self._stamp = self._current_stamp()
-        device = options.pop("device", None)
-        self._model = load(export(program, **options) or b"", device=device)
+        weights = {
+            position
+            for position, node in enumerate(graph.graph.find_nodes(op="placeholder"))
+            if isinstance(examples[position], torch.nn.Parameter)
+            or node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+        }
+        written: set[int] = set()
+        reshaped: set[int] = set()
 
-    def __call__(self, args: Sequence[Any]) -> Any:
-        results = self._model(*[args[position] for position in self._passed], _MARKER)
-        return tuple(results)
+        def compile_pure(pure: fx.GraphModule, _: Sequence[Any]) -> Any:
+            inputs = {node: _position(node) for node in pure.graph.find_nodes(op="placeholder")}
+            positions = [position for position in inputs.values() if position is not None]
+            metadata: Any = TracingContext.get().fw_metadata
+            for position, effects in zip(positions, metadata.input_info):
+                if effects.mutates_data:
+                    written.add(position)
+                if effects.mutates_metadata:
+                    reshaped.add(position)
+            read_only = weights - written - reshaped
+            held = {node for node, position in inputs.items() if position in read_only}
+            segment = partial(Segment, load=self._load, freeze=self.freeze)
+            return make_boxed_func(split(pure, held, segment).forward)
 
-    def is_stale(self) -> bool:
-        return self._current_stamp() != self._stamp
+        functionalize = aot_autograd(
+            fw_compiler=compile_pure,
+            bw_compiler=gradients.refuse,
+            decompositions=operators.DECOMPOSITIONS,
+            keep_inference_input_mutations=True,
+        )
+        with operators.keeping_ours():
+            run = functionalize(graph, list(map(_apart, examples)))
+        if written:
+            recompile = None if nested or reshaped else partial(self.compile, nested=True)
+            run = Overlaps(graph, written, run, recompile)
+        return gradients.without_backward(run, graph, written)
 
-    def _current_stamp(self) -> object:
-        versions = [weight._version for weight in self._held if not weight.is_inference()]
-        return versions, [sample.tobytes() for sample in self._samples]
-
-
-_MARKER = torch.zeros(1)  # results are torch tensors only if an input is one
-
-
-class _Closure(torch.nn.Module):
-    """The graph with its weights as buffers and its numbers fixed."""
-
-    def __init__(self, graph: torch.fx.GraphModule, args: Sequence[Any], weights: set[int]) -> None:
-        super().__init__()
-        self.graph = graph
-        tensors = [position for position, x in enumerate(args) if isinstance(x, torch.Tensor)]
-        self.held = [position for position in tensors if position in weights]
-        self.passed = [position for position in tensors if position not in weights]
-        self._numbers = [None if isinstance(x, torch.Tensor) else x for x in args]
-        for position in self.held:
-            self.register_buffer(f"weight{position}", args[position].detach())
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        given = dict(enumerate(self._numbers)) | dict(zip(self.passed, inputs))
-        given |= {position: getattr(self, f"weight{position}") for position in self.held}
-        return tuple(self.graph(*given.values()))
+    def _load(self, module: fx.GraphModule, inputs: tuple[Any, ...], dynamic_shapes: Any) -> Model:
+        data = export(module, inputs, dynamic_shapes=dynamic_shapes, **self.export_options)
+        # Preparing would set host memory aside for inputs that are weights on the device.
+        file = ModelFile(data or b"", [], False)
+        loaded = LoadedFile(file, self.device, _shared_weights(), prepare=False)
+        return Model(loaded, loaded.method(None))
 
 
-def _trace(
-    graph: torch.fx.GraphModule, args: Sequence[Any], weights: set[int]
-) -> tuple[_Closure, torch.export.ExportedProgram]:
-    closure = _Closure(graph, args, weights)
-    plain = torch.contiguous_format
-    examples = [args[position].detach().clone(memory_format=plain) for position in closure.passed]
-    try:
-        with repaired_shapes():
-            return closure, torch.export.export(closure, (*examples, _MARKER), strict=False)
-    except Exception as error:
-        raise ExportError(f"torch.export cannot trace the compiled graph: {error}") from error
+@cache
+def _shared_weights() -> SharedWeights:
+    """Dynamo makes several graphs of one model."""
+    from vkdelegate.runtime.weights import SharedWeights  # needs a Vulkan loader
+
+    return SharedWeights()
 
 
-def _sample(weight: torch.Tensor) -> Any:
-    """A view of a few elements, spread over the weight's memory."""
-    elements = unwrap(weight, "A weight")[0]
-    if elements.flags.c_contiguous:
-        elements = elements.reshape(-1)
-        return elements[:: max(1, elements.size // _SAMPLES) | 1]
-    return elements[tuple(slice(None, None, max(1, size // 2)) for size in elements.shape)]
+def _apart(example: Any) -> Any:
+    """A fake of an input that needs no gradient and shares memory with no other.
+
+    AOTAutograd would build the examples' overlaps into the graph, and not check them all later.
+    """
+    if not isinstance(example, torch.Tensor):
+        return example
+    context: Any = TracingContext.get()
+    symbols = context.tensor_to_context.get(example)
+    source = getattr(symbols, "tensor_source", None)
+    fake = context.fake_mode.from_tensor(example, source=source, symbolic_context=symbols)
+    if getattr(fake, "item_memo", None) is not None:  # a float that varies, and its symbol
+        return fake
+    with context.fake_mode:
+        if is_traceable_wrapper_subclass(fake) or fake.is_conj() or fake.is_neg():
+            return fake.detach()
+        return fake.new_empty_strided(fake.shape, fake.stride())
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Makes training fail, where results without a history would let it go on in silence."""
-
-    @staticmethod
-    def forward(context: Any, compiled: _Compiled, *args: Any) -> Any:
-        return compiled(*args)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> Any:
-        raise UnsupportedError("The vkdelegate backend is for inference. Train without it.")
+def _position(placeholder: fx.Node) -> int | None:
+    """Which of Dynamo's inputs this is, or is a part of, as a quantized weight's scales are."""
+    origin: Any = placeholder.meta.get("desc")
+    while hasattr(origin, "base"):
+        origin = origin.base
+    return origin.idx if type(origin).__name__ == "PlainAOTInput" else None
