@@ -18,7 +18,13 @@ from vkdelegate.api.comparison import default_tolerance, difference
 from vkdelegate.api.inspector import Inspector, WatchedCall
 from vkdelegate.api.model import Model, load
 from vkdelegate.api.signature import Signature
-from vkdelegate.errors import ExportError, FormatError, InputError, UnsupportedError
+from vkdelegate.errors import (
+    ExportError,
+    FormatError,
+    InputError,
+    UnsupportedError,
+    only_our_errors,
+)
 from vkdelegate.pytorch.export import export
 from vkdelegate.pytorch.reference import Reference
 
@@ -48,6 +54,7 @@ class Verification:
         return f"The GPU {verdict} PyTorch: {figures}.\n{self.detail}".rstrip()
 
 
+@only_our_errors("verifying the model")
 def verify(
     model: torch.nn.Module | ExportedProgram,
     inputs: Any = None,
