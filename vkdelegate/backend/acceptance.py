@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Container
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.fx import Node
 from vkdelegate.backend import calls
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data, example
-from vkdelegate.errors import Error, UnsupportedError
+from vkdelegate.errors import Error, InternalError, UnsupportedError, internal_error
 from vkdelegate.format.blob_checks import MAX_RANK, MAX_SIZE
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ops import OPERATORS
@@ -63,11 +64,15 @@ def check(
         raise UnsupportedError("the operator has no GPU implementation")
     try:
         found = probe(call.op, arguments)
+    except InternalError:
+        raise
     except Error as error:
         raise UnsupportedError(str(error)) from error
     except Exception as error:
-        # A form that its author never thought of: the CPU can still run it.
-        raise UnsupportedError(f"its lowering failed with {error!r}") from error
+        if not _takes(call.op, arguments):
+            raise UnsupportedError("this release of torch gives it other arguments") from error
+        place = calls.source_of(node) or node.name
+        raise internal_error(error, f"trying {call.op} at {place}") from error
     if len(found) != (count := len(calls.results(node))):
         raise UnsupportedError(
             f"the GPU would give {len(found)} results where PyTorch gives {count}"
@@ -77,6 +82,14 @@ def check(
             raise UnsupportedError(
                 f"the GPU would give {_show(given)} where PyTorch gives {_show(wanted)}"
             )
+
+
+def _takes(op: str, arguments: tuple[Any, ...]) -> bool:
+    try:
+        inspect.signature(OPERATORS[op].lower).bind(None, *arguments)
+    except TypeError:
+        return False
+    return True
 
 
 def spec(value: Any) -> Any:

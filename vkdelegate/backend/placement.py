@@ -46,7 +46,7 @@ def place_calls(
     nodes = [n for n in graph.nodes if n.op == "call_function" and not calls.is_getitem(n)]
     placement = Placement(
         origins=trace_origins(graph, constants, {*excluded, *unfolded}),
-        unchecked=_only_asserted(nodes),
+        unchecked=only_asserted(graph),
         items={n for n in nodes if calls.name_of(n) == calls.ITEM and n not in excluded},
     )
     absorbed: set[Node] = set()  # constant calls whose operands are not needed at run time
@@ -75,9 +75,12 @@ def is_assertion(node: Node) -> bool:
     return calls.without_overload(calls.name_of(node)) in _ASSERTIONS
 
 
-def _only_asserted(nodes: list[Node]) -> set[Node]:
+def only_asserted(graph: Graph) -> set[Node]:
+    """The assertions, and the calls that only they use."""
     found = set()
-    for node in reversed(nodes):
+    for node in reversed(graph.nodes):
+        if node.op != "call_function" or calls.is_getitem(node):
+            continue
         is_only_asserted = node.users and all(user in found for user in calls.consumers(node))
         if is_assertion(node) or is_only_asserted:
             found.add(node)

@@ -20,6 +20,7 @@ from vkdelegate.api.signature import ScalarInput, Signature, TensorInput
 from vkdelegate.cli.terminal import byte_size, print_table
 from vkdelegate.errors import Error, plain
 from vkdelegate.format import pte
+from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.graph import Graph, Role
 
 
@@ -45,7 +46,7 @@ def execute(options: argparse.Namespace) -> None:
 def _report(file: ModelFile, method: pte.Method) -> dict[str, Any]:
     graphs = file.graphs(method)
     signature = Signature(method, graphs)
-    results = [method.values[index] for index in method.outputs[len(signature.mutated) :]]
+    unbounded = _unbounded_outputs(method, signature, graphs)
     values = [value for graph in graphs.values() for value in graph.values]
     operators = Counter(node.op for graph in graphs.values() for node in graph.nodes)
     weights: Counter[str] = Counter()
@@ -55,7 +56,10 @@ def _report(file: ModelFile, method: pte.Method) -> dict[str, Any]:
     return {
         "name": method.name,
         "inputs": [_input(spec) for spec in signature.inputs],
-        "outputs": [_output(out.name, value) for out, value in zip(signature.outputs, results)],
+        "outputs": [
+            _output(out.name, method.values[index], unbounded.get(index))
+            for out, index in zip(signature.outputs, method.outputs[len(signature.mutated) :])
+        ],
         "delegates": len(graphs),
         "operators": dict(operators.most_common()),
         "outside": dict(Counter(foreign_calls(method)).most_common()),
@@ -72,9 +76,38 @@ def _input(spec: TensorInput | ScalarInput) -> dict[str, Any]:
     return report
 
 
-def _output(name: str, value: pte.Value) -> dict[str, Any]:
+def _unbounded_outputs(
+    method: pte.Method, signature: Signature, graphs: Mapping[int, Graph]
+) -> dict[int, list[int | None]]:
+    """The shapes, with None for what varies, that may exceed those which ExecuTorch planned."""
+    if any(foreign_calls(method)) or not any(map(_is_unbounded, signature.inputs)):
+        return {}
+    declared = {
+        index: graph.values[place].shape
+        for position, graph in graphs.items()
+        for index, place in zip(method.instructions[position].args, graph.inputs + graph.outputs)
+    }
+    return {
+        index: [
+            n if isinstance(n, int) else None for n in declared.get(index, [None] * len(v.shape))
+        ]
+        for index in method.outputs
+        if isinstance(v := method.values[index], pte.Tensor) and v.dynamic
+    }
+
+
+def _is_unbounded(spec: TensorInput | ScalarInput) -> bool:
+    if isinstance(spec, ScalarInput):
+        return not spec.fixed
+    return any(high >= MAX_SIZE for _, high in spec.bounds)
+
+
+def _output(name: str, value: pte.Value, unbounded: list[int | None] | None) -> dict[str, Any]:
     if not isinstance(value, pte.Tensor):
         return {"name": name, "type": type(value).__name__}
+    if unbounded is not None:
+        text = f"{value.dtype}[{', '.join('?' if n is None else str(n) for n in unbounded)}]"
+        return {"name": name, "type": text, "dtype": value.dtype, "shape": unbounded}
     text = f"{value.dtype}{list(value.shape)}{' at most' if value.dynamic else ''}"
     return {"name": name, "type": text, "dtype": value.dtype, "shape": value.shape}
 

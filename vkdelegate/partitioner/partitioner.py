@@ -27,6 +27,7 @@ from vkdelegate.partitioner.marks import KEPT, mark_of
 from vkdelegate.partitioner.number_arithmetic import widen_number_arithmetic
 from vkdelegate.partitioner.report import PartitionReport, Refusal
 from vkdelegate.partitioner.selection import BLOCKED, OperatorList
+from vkdelegate.partitioner.state import StateSurvey
 from vkdelegate.partitioner.trial import mark_large_values, peak_of
 
 UNCHECKED_SIZES = "No call of this method goes to the GPU, so nothing checks"
@@ -72,13 +73,12 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self._options = Options(precision, modules, external_weights, quantize)
         self._allow = None if allow is None else OperatorList(_as_list(allow))
         self._block = OperatorList(_as_list(block))
+        self._state = StateSurvey()
         self.report = PartitionReport()
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         guards.remember(exported_program)
-        program = preparation.decompose(
-            exported_program, lambda node: self._allows(node) and node not in self._block
-        )
+        program = preparation.decompose(exported_program, self._selects)
         split_complex(program)
         widen_number_arithmetic(program)
         if self._options.precision == "fp16":  # later steps see neither weights nor examples
@@ -102,6 +102,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             if node.op == "call_function" and not calls.is_getitem(node) and node in self._block
         }
         grouping = Grouping(exported_program, blocked, self._allows)
+        self._state.add(exported_program, grouping)
         facts = self._describe(exported_program, grouping)
         numbers = {group: n for n, group in enumerate(sorted(set(grouping.groups.values())))}
         for node in nodes:
@@ -120,6 +121,9 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self.report.delegates += len(numbers)
         spec = DelegationSpec(VkDelegateBackend.__name__, self._options.to_specs())
         return PartitionResult(exported_program, {f"vkdelegate{n}": spec for n in numbers.values()})
+
+    def _selects(self, node: Node) -> bool:
+        return self._allows(node) and node not in self._block
 
     def _allows(self, node: Node) -> bool:
         return self._allow is None or node in self._allow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, namedtuple
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ from torch.utils import _pytree as pytree
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept
 from vkdelegate.backend.constants import LIFTED_SCALAR, returned
+from vkdelegate.backend.placement import is_assertion, only_asserted
+from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
 
@@ -38,7 +41,7 @@ def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> Exp
     This cannot wait for ExecuTorch, which asks what to keep before the operators inside composite
     ones have come to light.
     """
-    kept = set(filter(is_whole, OPERATORS))
+    program, kept = _with_own_tables(program), set(filter(is_whole, OPERATORS))
     while True:
         table = _default_decomposition_table()
         for target in [target for target in table if calls.operator_name(target) in kept]:
@@ -53,8 +56,38 @@ def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> Exp
             and not (module is program.graph_module and selected(node) and _is_accepted(node))
         }
         if not refused:
+            _drop_data_checks(program)
             return program
         kept -= refused
+
+
+def _with_own_tables(program: ExportedProgram) -> ExportedProgram:
+    """Lowering adds and removes tensors, in tables that it would share with the caller."""
+    program = copy.copy(program)
+    program._state_dict, program._constants = dict(program.state_dict), dict(program.constants)
+    return program
+
+
+def _drop_data_checks(program: ExportedProgram) -> None:
+    """ExecuTorch drops them too, but only after it has objected to their operators.
+
+    Those stay that torch may need, to work out a shape that depends on data.
+    """
+    unchecked = only_asserted(program.graph)
+    on_data, needed = set[Node](), set[Node]()
+    for node in program.graph.nodes:
+        if calls.producer(node) not in unchecked:
+            if depends_on_data(node.meta.get("val")):
+                needed.add(node)
+        elif not needed.isdisjoint(node.all_input_nodes):
+            needed.add(node)
+        elif calls.name_of(node) == calls.ITEM or not on_data.isdisjoint(node.all_input_nodes):
+            on_data.add(node)
+    if checks := list(filter(is_assertion, on_data)):
+        for node in checks:
+            program.graph.erase_node(node)
+        program.graph.eliminate_dead_code()
+        program.graph_module.recompile()
 
 
 def is_whole(name: str) -> bool:

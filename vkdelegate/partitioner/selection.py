@@ -25,17 +25,22 @@ class OperatorList:
     def __contains__(self, node: Node) -> bool:
         if not self._names:
             return False
-        names = {calls.name_of(node)}
-        sources = list(node.meta.get("from_node", ()))
-        while sources:
-            source = sources.pop()
-            names.add(str(source.target).removesuffix(".default"))
-            sources.extend(source.from_node)
         return any(
             form in self._names
-            for name in names
+            for name in decomposed_from(node)
             for form in (name, f"{name}.default", calls.without_overload(name))
         )
+
+
+def decomposed_from(node: Node) -> set[str]:
+    """The node's operator, and those that it came from."""
+    names = {calls.name_of(node)}
+    sources = list(node.meta.get("from_node", ()))
+    while sources:
+        source = sources.pop()
+        names.add(str(source.target).removesuffix(".default"))
+        sources.extend(source.from_node)
+    return names
 
 
 def _parse(operator: Any) -> str:

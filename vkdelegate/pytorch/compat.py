@@ -10,7 +10,7 @@ import operator
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import sympy
 import torch
+from torch.export import ExportedProgram
 
 from vkdelegate.backend.guards import Guard, is_model_code
 
@@ -153,17 +154,30 @@ def watching_branches() -> Iterator[list[Guard] | None]:
         yield branches if is_watched else None
 
 
-_CACHE_CLEARERS = (
-    "executorch.exir.backend.utils.is_same_node.cache_clear",
-    "torch._subclasses.FakeTensorMode.cache_clear",
-)
-
-
 @contextmanager
-def leaving_nothing_cached() -> Iterator[None]:
-    """These caches have no limit, and would keep every lowered model alive with its weights."""
+def leaving_nothing_cached(programs: Iterable[ExportedProgram]) -> Iterator[None]:
+    """Caches without a limit would keep every lowered model alive, with its weights."""
     try:
         yield
     finally:
-        for clear in filter(None, map(_find, _CACHE_CLEARERS)):
+        if clear := _find("executorch.exir.backend.utils.is_same_node.cache_clear"):
             clear()
+        values = [node.meta.get("val") for each in programs for node in each.graph.nodes]
+        modes = {getattr(value, "fake_mode", None) for value in values}
+        caches = [getattr(mode.shape_env, "fake_tensor_cache", {}) for mode in modes if mode]
+        for results in (*caches, _find("torch._subclasses.FakeTensorMode.cache") or {}):
+            for entry in list(results):  # the others hold only shapes, and speed up the next export
+                if any(isinstance(part, torch.nn.Module) for part in getattr(entry, "key", ())):
+                    del results[entry]
+
+
+@contextmanager
+def leaving_no_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """torch restores the attributes that a trace changes, but leaves new ones, as fake tensors."""
+    before = [(vars(module), set(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, known in before:
+            for name in attributes.keys() - known:
+                del attributes[name]

@@ -6,28 +6,31 @@ import os
 import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeCompileConfig, to_edge_transform_and_lower
 from executorch.exir.lowered_backend_module import get_lowered_submodules
-from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import guards
 from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.squeezing import squeeze_guards
-from vkdelegate.backend.symbols import SYMBOLIC, example
-from vkdelegate.errors import Error, ExportError
+from vkdelegate.errors import Error, ExportError, only_our_errors
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.partitioner.kept_modules import mark_kept_modules
 from vkdelegate.partitioner.partitioner import UNCHECKED_SIZES
-from vkdelegate.pytorch import branches, compat
+from vkdelegate.partitioner.state import StateSurvey
+from vkdelegate.pytorch import branches, compat, planning, refusals, runnable
+
+_CALLER = 3  # frames up from `export`, past its decorator
 
 
+@only_our_errors("exporting the model")
 def export(
     model: torch.nn.Module | ExportedProgram | Mapping[str, ExportedProgram],
     inputs: Any = None,
@@ -77,18 +80,23 @@ def export(
             "An ExportedProgram is already traced. Leave out inputs, kwargs and dynamic_shapes."
         )
     # Autograd would forbid writing a buffer that came from a parameter.
-    with torch.no_grad(), warnings.catch_warnings():
+    with (
+        torch.no_grad(),
+        warnings.catch_warnings(),
+        compat.leaving_nothing_cached(methods.values()),
+    ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, to itself
         warnings.filterwarnings("ignore", UNCHECKED_SIZES)  # `_lower` sees to those
-        program = _lower(methods, partitioner)
+        program, is_training = _lower(methods, partitioner)
     if partitioner.report.refused and allow is None and not block:
         warnings.warn(
-            "Part of the model stays on the CPU, so running it needs ExecuTorch's runtime.\n"
+            (f"{runnable.CALL_EVAL} " if is_training else "")
+            + "Part of the model stays on the CPU, so running it needs ExecuTorch's runtime.\n"
             + partitioner.report.describe_refusals(),
-            stacklevel=2,
+            stacklevel=_CALLER,
         )
     if kept := partitioner.report.describe_float32():
-        warnings.warn(kept, stacklevel=2)
+        warnings.warn(kept, stacklevel=_CALLER)
     if target is None:
         return bytes(program.buffer)
     _save(program, target)
@@ -103,7 +111,12 @@ def check_path(path: Any, external_weights: bool) -> Path | None:
         return None
     if not isinstance(path, str | os.PathLike):
         raise ExportError(f"path must name a file, but is a {type(path).__name__}.")
-    target = Path(path)
+    try:
+        target = Path(os.fsdecode(path))
+        with suppress(FileNotFoundError):
+            target.stat()  # objects to a name that no file can have
+    except (OSError, ValueError) as error:
+        raise ExportError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from error
     if target.is_dir() or (external_weights and target.suffix == ".ptd"):
         raise ExportError(f"Cannot write the program to {target}. Name a file such as model.pte.")
     if not target.parent.is_dir():
@@ -136,6 +149,8 @@ def trace(
     args = (
         () if inputs is None else tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     )
+    if not isinstance(kwargs, Mapping | None):
+        raise ExportError(f"kwargs must be a dict, but is a {type(kwargs).__name__}.")
     kwargs = dict(kwargs or {})
     seen: set[int] = set()
 
@@ -155,12 +170,12 @@ def trace(
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = pytree.tree_map(plain, (args, kwargs))
-        with compat.watching_branches() as asked:
+        with compat.leaving_no_attributes(model), compat.watching_branches() as asked:
             program = torch.export.export(
                 model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
             )
     except Exception as error:
-        raise ExportError(f"torch.export cannot trace the model: {error}") from error
+        raise refusals.untraceable(error) from error
     is_watched = asked is not None and not strict  # dynamo reads the code, and does not run it
     questions = asked if asked is not None and is_watched else branches.suspects(program)
     guards.remember(program, branches.settle(model, (args, kwargs), program, questions), is_watched)
@@ -168,42 +183,37 @@ def trace(
     return program
 
 
-class _Planning(MemoryPlanningPass):  # type: ignore[misc]
-    """Also gives each dynamic integer input its type. ExecuTorch would record it as None."""
-
-    def run(self, graph_module: torch.fx.GraphModule, graph_signature: Any = None) -> Any:
-        for node in graph_module.graph.find_nodes(op="placeholder"):
-            if isinstance(node.meta.get("val"), SYMBOLIC):
-                node.meta["spec"] = example(node.meta["val"])
-        return super().run(graph_module, graph_signature)
-
-
-@compat.leaving_nothing_cached()
 @compat.less_overhead()
 @compat.repaired_shapes()
-def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> Any:
+def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> tuple[Any, bool]:
+    """ExecuTorch's program, and whether it has calls that only training makes."""
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)
     try:
         edge = to_edge_transform_and_lower(
             methods, partitioner=[partitioner], compile_config=checks
         )
-        for name in edge.methods:
+        _check_state(methods, partitioner._state)
+        is_training = False
+        for name in methods:
+            program = edge.exported_program(name)
+            runnable.check_kernels(program, partitioner.report, partitioner._selects)
+            is_training |= any(map(runnable.is_for_training, runnable.cpu_calls(program)))
             _keep_sizes_without_a_delegate(edge, name)
-        # Only CPU kernels need room for inputs and outputs. Without it, ExecuTorch would put the
-        # output that reports a changed input on top of that input.
-        uses_cpu = bool(partitioner.report.refused) or any(
-            program.graph_signature.user_inputs_to_mutate
-            for program in map(edge.exported_program, edge.methods)
-        )
-        planning = _Planning(alloc_graph_input=uses_cpu, alloc_graph_output=uses_cpu)
-        return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
-    except Error:
+        return planning.to_executorch(edge, bool(partitioner.report.refused)), is_training
+    except (Error, Warning):
         raise
     except Exception as error:
-        report = partitioner.report
-        outside = f"\nThese were left to it. {report.describe_refusals()}" if report.refused else ""
-        raise ExportError(f"ExecuTorch cannot lower the model: {error}{outside}") from error
+        raise refusals.unlowerable(error, partitioner.report) from error
+
+
+def _check_state(methods: dict[str, ExportedProgram], state: StateSurvey) -> None:
+    if state.apart_on_cpu:
+        raise ExportError(
+            f"The buffer {min(state.apart_on_cpu)!r} would stay on the CPU in several methods, "
+            "which could not share it there. Read and write it with operators that the GPU runs."
+        )
+    runnable.check_shared_memory(methods.values(), state.changed)
 
 
 def _keep_sizes_without_a_delegate(edge: Any, method: str) -> None:
