@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from vkdelegate.api.loaded_file import LoadedFile
 from vkdelegate.api.model import Model
 from vkdelegate.api.model_file import ModelFile
-from vkdelegate.errors import ExportError, UnsupportedError
+from vkdelegate.errors import ExportError, UnsupportedError, only_our_errors
 from vkdelegate.pytorch.dynamo import gradients, operators
 from vkdelegate.pytorch.dynamo.overlaps import Overlaps
 from vkdelegate.pytorch.dynamo.segment import Segment
@@ -73,11 +73,12 @@ class _Backend:
         written: set[int] = set()
         reshaped: set[int] = set()
 
+        @only_our_errors("splitting a compiled graph")
         def compile_pure(pure: fx.GraphModule, _: Sequence[Any]) -> Any:
             inputs = {node: _position(node) for node in pure.graph.find_nodes(op="placeholder")}
             positions = [position for position in inputs.values() if position is not None]
             metadata: Any = TracingContext.get().fw_metadata
-            for position, effects in zip(positions, metadata.input_info):
+            for position, effects in zip(positions, metadata.input_info, strict=True):
                 if effects.mutates_data:
                     written.add(position)
                 if effects.mutates_metadata:
