@@ -69,6 +69,7 @@ def test_results_have_eagers_strides_and_aliases(exports):
         old = state.clone()
         state.copy_(new := state + 1)
         views = y.t(), y[1:, ::2], y[0].expand(2, -1), *y.split(2), y.view(torch.int32)
+        views += y.narrow(0, 1, 2), x.t().reshape(-1), x.reshape(-1)  # the last is a copy
         return y, *views, flat, x[1], x.cos(), x.cos(), image.relu(), old, new, state[1:]
 
     def inputs(rows):
@@ -233,7 +234,7 @@ def test_the_weights_are_on_the_device_once(exports):
 
 def test_the_device_is_freed_with_the_model():
     model, before = nn.Linear(512, 512), device_mib()
-    compiled(model)(randn(2, 512))
+    compiled(model, dynamic=True)(randn(2, 512))
     assert device_mib() - before > 1
     del model
     assert device_mib() - before < 0.5
