@@ -77,6 +77,13 @@ def test_what_lies_outside_is_shown_and_the_rest_is_profiled(command):
     assert len(command("profile mixed.pte --json")["dispatches"]) >= 2
 
 
+def test_an_output_has_no_maximum_if_an_input_has_none(command):
+    shapes = ({2: torch.export.Dim.AUTO},)
+    vkdelegate.export(nn.Conv1d(1, 2, 3, 2), torch.ones(1, 1, 10), "any.pte", dynamic_shapes=shapes)
+    assert "float32[1, 2, ?]\n" in command("inspect any.pte")
+    assert "float32[16, 8] at most" in command("inspect m.pte")
+
+
 def test_bench(command):
     report = command("bench m.pte --seconds 0.05 --json")
     assert 0 < report["min_ms"] <= report["median_ms"] <= report["p99_ms"] <= report["max_ms"]

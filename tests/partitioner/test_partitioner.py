@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from exporting import Wrap, assert_matches, export, lower
@@ -8,7 +10,6 @@ from vkdelegate import ExportError, VulkanPartitioner
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.graph import Role
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.table import Operator
 
 ROUTES = ("to_edge", "transform_and_lower")
 X = torch.linspace(-2, 2, 8).reshape(2, 4)
@@ -94,12 +95,12 @@ def refuse(builder, *args):
     ("lowering", "reason"),
     [
         (refuse, "not today"),
-        (lambda builder, x: 1 / 0, "ZeroDivisionError"),
+        (lambda builder: None, "other arguments"),
         (lambda builder, x: 3, "a number where PyTorch gives float32[2, 8]"),
     ],
 )
 def test_the_lowering_decides_what_is_accepted(monkeypatch, lowering, reason):
-    monkeypatch.setitem(OPERATORS, "aten.relu", Operator("aten.relu", lowering, whole=False))
+    monkeypatch.setitem(OPERATORS, "aten.relu", replace(OPERATORS["aten.relu"], lower=lowering))
     partitioner = VulkanPartitioner()
     assert lower(mlp(), X, partitioner=partitioner).on_cpu == ["aten::relu.out"]
     assert reason in reasons(partitioner)["aten.relu"]
@@ -108,7 +109,7 @@ def test_the_lowering_decides_what_is_accepted(monkeypatch, lowering, reason):
 def test_a_whole_operator_is_kept_unless_it_is_refused(monkeypatch):
     model = mlp()
     assert export(model, X).ops == ["aten.linear", "aten.relu", "aten.linear"]
-    monkeypatch.setitem(OPERATORS, "aten.linear", Operator("aten.linear", refuse, whole=True))
+    monkeypatch.setitem(OPERATORS, "aten.linear", replace(OPERATORS["aten.linear"], lower=refuse))
     exported = lower(model, X, route="transform_and_lower")
     assert "aten.addmm" in [node.op for node in exported.graph.nodes]
     assert_matches(exported, model, (X,))

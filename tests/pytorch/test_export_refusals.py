@@ -1,14 +1,15 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from executorch.exir import to_edge
-from exporting import Exported, Wrap, assert_matches, export, lower
+from exporting import Wrap, assert_matches, export, lower
 from torch import nn, randn
 from torch.export import Dim
 
 import vkdelegate
 from vkdelegate import ExportError, InternalError
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.table import Operator
 
 X = torch.linspace(1, 2, 4)
 IMAGE = randn(2, 3, 5, 4)
@@ -184,13 +185,8 @@ def test_keyword_inputs_must_be_a_dict():
         vkdelegate.export(nn.ReLU(), X, kwargs=3)
 
 
-def test_a_bug_in_a_lowering_is_no_fallback_but_a_changed_schema_is(monkeypatch):
-    def replace_relu(lower):
-        fields = vars(OPERATORS["aten.relu"]) | {"lower": lower}
-        monkeypatch.setitem(OPERATORS, "aten.relu", Operator(**fields))
-
-    replace_relu(lambda builder, x: {}[x.rank])
+def test_a_bug_in_a_lowering_is_no_reason_to_use_the_cpu(monkeypatch):
+    buggy = replace(OPERATORS["aten.relu"], lower=lambda builder, x: {}[x.rank])
+    monkeypatch.setitem(OPERATORS, "aten.relu", buggy)
     with pytest.raises(InternalError, match=r"trying aten\.relu.*KeyError"):
         export(nn.ReLU(), X)
-    replace_relu(lambda builder: None)
-    assert Exported(vkdelegate.export(nn.ReLU(), X)).on_cpu == ["aten::relu.out"]

@@ -141,6 +141,32 @@ def test_size_one_is_refused_only_where_the_model_treats_it_differently(strict):
     assert "inputs_0.shape[0] != 1" in refusal(exported, ones(1, 4))
 
 
+@pytest.mark.parametrize(
+    ("function", "works"),
+    [
+        (lambda x: x[:2].sum(0), True),
+        (lambda x: x[:2].sum(0) / x[:2].shape[0], False),
+        (lambda x: y if (y := x.sum(1).squeeze()).dim() else y[None], False),
+    ],
+)
+def test_a_shape_that_the_trace_got_wrong_at_size_one_matters_only_if_it_was_read(function, works):
+    model = Wrap(lambda self, x: function(x))
+    exported = export(model, randn(4, 3), dynamic_shapes=((AUTO,),))
+    assert_matches(exported, model, *((randn(n, 3),) for n in (2, 1)[: 1 + works]))
+    assert works or "inputs_0.shape[0] != 1" in refusal(exported, ones(1, 3))
+
+
+def test_branches_for_an_empty_input_or_a_negative_number_are_not_forgotten():
+    def function(self, x, count):
+        return x.sum(0) * count if x.shape[0] > 0 and count >= 0 else x.new_ones(3)
+
+    model, shapes = Wrap(function), (({0: Dim("rows")}, Dim.DYNAMIC),)
+    exported = export(model, randn(4, 3), 2, dynamic_shapes=shapes)
+    assert_matches(exported, model, (randn(1, 3), 0))
+    assert "inputs_0.shape[0] >= 1" in refusal(exported, ones(0, 3), 2)
+    assert "inputs_1 >= 0" in refusal(exported, ones(2, 3), -1)
+
+
 def test_guards_that_only_concern_torchs_layouts_refuse_nothing():
     model = nn.Sequential(nn.Conv2d(2, 2, 3, 2, 1), nn.Flatten(2), nn.Softmax(-1))
     shapes = ({0: Dim.AUTO, 2: Dim.AUTO, 3: Dim.AUTO},)

@@ -98,7 +98,12 @@ def read_conditions(
     trace = _TRACES.get(environment) or _find_trace(environment)
     symbols, relations = _input_symbols(program, bounds)
     guards = [*trace.branches, *_assertions(program), *_guards(environment, trace), *more]
-    table, printer = SymbolTable(bounds), PythonPrinter()
+    # Only the bounds of a tensor's sizes are checked in full.
+    numbers = [
+        each.node.expr for each in user_inputs(program).values() if isinstance(each, SYMBOLIC)
+    ]
+    table = SymbolTable({symbol: each for symbol, each in bounds.items() if symbol not in numbers})
+    printer = PythonPrinter()
     found = {printer.doprint(relation): "" for relation in relations}
     for guard, source in guards:
         guard = guard.xreplace(environment.replacements)
@@ -150,7 +155,7 @@ def _input_symbols(program: ExportedProgram, bounds: Bounds) -> tuple[dict[Any, 
                 place = sympy.Symbol(f"{name}.shape[{dim}]" if is_tensor else name, integer=True)
                 places.append((place, size.node.expr, is_tensor))
     symbols: dict[Any, Any] = {}
-    relations = []
+    relations: list[Any] = []
     for place, size, is_tensor in sorted(
         places, key=lambda each: (not each[2], not each[1].is_Symbol)
     ):

@@ -7,6 +7,7 @@ the rank that the trace saw.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import sympy
 import torch
@@ -37,15 +38,20 @@ def squeeze_guards(graph: Graph, may_follow: Callable[[Node, Node], bool]) -> It
     `may_follow` says whether a value of any rank can get from a node to one of its users.
     """
     for node in graph.nodes:
-        if calls.without_overload(calls.name_of(node)) != "aten.squeeze_copy":
-            continue
-        shape = node.all_input_nodes[0].meta["val"].shape
-        dims = calls.describe(node).args.get("dim", range(len(shape)))
-        sizes = [shape[dim] for dim in ((dims,) if isinstance(dims, int) else dims) if shape]
-        dynamic = [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
+        dynamic = squeezed_sizes(node)
         if dynamic and _rank_matters(node, may_follow):
             place = " at ".join(filter(None, ("a squeeze", calls.source_of(node))))
             yield from ((sympy.Ne(size, 1), place) for size in dynamic)
+
+
+def squeezed_sizes(node: Node) -> list[Any]:
+    """The dynamic sizes that a call drops if they are 1, as SymPy expressions."""
+    if not calls.name_of(node).startswith("aten.squeeze"):
+        return []
+    shape = node.all_input_nodes[0].meta["val"].shape
+    dims: Any = node.args[1] if node.args[1:] else node.kwargs.get("dim", range(len(shape)))
+    sizes = [shape[dim] for dim in ((dims,) if isinstance(dims, int) else dims) if shape]
+    return [size.node.expr for size in sizes if isinstance(size, torch.SymInt)]
 
 
 def _rank_matters(squeeze: Node, may_follow: Callable[[Node, Node], bool]) -> bool:

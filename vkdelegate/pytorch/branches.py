@@ -8,7 +8,7 @@ decoding. So the model and its trace are tried at size 1, and it is refused only
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
@@ -16,11 +16,13 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from vkdelegate.backend import constants
+from vkdelegate.backend import calls, constants
 from vkdelegate.backend.guards import Guard, user_inputs
-from vkdelegate.backend.symbols import SymbolTable, example, shape_environment
+from vkdelegate.backend.squeezing import squeezed_sizes
+from vkdelegate.backend.symbols import SymbolTable, example, read_bounds, shape_environment
 from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.graph import Symbol
 
@@ -28,11 +30,12 @@ from vkdelegate.format.graph import Symbol
 def settle(
     model: torch.nn.Module, inputs: Any, program: ExportedProgram, branches: list[Guard]
 ) -> list[Guard]:
-    """The branches, less those for size 1 that turn out not to matter."""
+    """The branches, less those for sizes below 2 that turn out not to matter."""
     environment, examples = shape_environment(program), _example_sizes(program)
     if environment is None:  # no input is dynamic, so the model asked about data
         return []
     from_two = SymbolTable(dict.fromkeys(examples, Symbol("", 2, MAX_SIZE)))
+    branches = [*branches, *_shapes_that_differ_at_one(program)]
     guards = [(environment.replace(guard), source) for guard, source in branches]
     unrecorded = {
         guard
@@ -55,12 +58,39 @@ def settle(
         others = sympy.true if agrees(together) else ~_are_one(together - own)
         return guard | (_are_one(own) & others)
 
-    return [(relaxed(guard), source) for guard, source in guards]
+    # SymPy takes sizes for positive, so of `size == 0` we only see that it was asked.
+    asks_of_zero = any(guard is sympy.true for guard, _ in branches)
+    bounds = read_bounds(program, as_exported=True)
+    never_empty = [
+        (sympy.Ge(size, 1, evaluate=False), "")
+        for size in (examples if asks_of_zero else ())
+        if bounds[size].lower == 0 and not _agrees(model, inputs, program, examples | {size: 0})
+    ]
+    return [*never_empty, *((relaxed(guard), source) for guard, source in guards)]
 
 
 def suspects(program: ExportedProgram) -> list[Guard]:
     """For a trace that could not be watched: any size may have been compared with 1."""
     return [(sympy.Ne(symbol, 1), "") for symbol in _example_sizes(program)]
+
+
+def _shapes_that_differ_at_one(program: ExportedProgram) -> Iterator[Guard]:
+    """The model may have read such a shape, as in `len(x[:2])` or `x.squeeze().dim()`."""
+    for node in program.graph.nodes:
+        if calls.name_of(node) == "aten.slice.Tensor":
+            sizes = _sizes_too_short_for(node)
+        else:
+            sizes = squeezed_sizes(node)
+        yield from ((sympy.Ne(size, 1), calls.source_of(node)) for size in sizes if size.is_Symbol)
+
+
+def _sizes_too_short_for(cut: Node) -> list[Any]:
+    whole, dim, *limits = calls.describe(cut).args.values()
+    size, part = whole.meta["val"].shape[dim], cut.meta["val"].shape[dim]
+    if isinstance(size, int) or any(isinstance(limit, Node) for limit in limits):
+        return []
+    traced = part if isinstance(part, int) else part.node.expr.subs(size.node.expr, 1)
+    return [size.node.expr] if traced != len(range(1)[slice(*limits)]) else []
 
 
 def _are_one(symbols: Collection[Any]) -> Any:
@@ -69,7 +99,7 @@ def _are_one(symbols: Collection[Any]) -> Any:
 
 def _example_sizes(program: ExportedProgram) -> dict[Any, int]:
     tensors = [value for value in user_inputs(program).values() if isinstance(value, torch.Tensor)]
-    sizes = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [n for each in tensors for n in each.shape if isinstance(n, torch.SymInt)]
     return {size.node.expr: example(size) for size in sizes if size.node.expr.is_Symbol}
 
 

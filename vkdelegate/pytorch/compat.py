@@ -137,7 +137,7 @@ def watching_branches() -> Iterator[list[Guard] | None]:
             while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
                 frame = frame.f_back
             filename = frame.f_code.co_filename
-            if filename != __file__ and is_model_code(filename) and question.free_symbols:
+            if filename != __file__ and is_model_code(filename):
                 source = f"{os.path.basename(filename)}:{frame.f_lineno}"
                 branches.append((question if answer else sympy.Not(question), source))
             return answer

@@ -110,7 +110,7 @@ def check_shared_memory(programs: Iterable[ExportedProgram], changed: Container[
     for tensors in by_storage.values():
         for one, other in combinations(tensors, 2):
             if (one in changed or other in changed) and np.shares_memory(
-                *(unwrap(tensors[name], name)[0] for name in (one, other))
+                unwrap(tensors[one], one)[0], unwrap(tensors[other], other)[0]
             ):
                 raise ExportError(
                     f"{one!r} and {other!r} share memory that the model changes, but a file would "
