@@ -156,3 +156,17 @@ def test_t5_needs_no_option():
     with pytest.warns(UserWarning, match=r"asks: wo\n(.|\n)*EncDecAttention\.o"):
         exported = export(model, *inputs, precision="fp16")
     assert_matches(exported, model, inputs, (inputs[0] + 9, inputs[1] * 2), tolerance=2e-2)
+
+
+def test_a_language_model_with_large_activations_generates_the_right_tokens():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.LlamaConfig(
+        **sizes, num_attention_heads=2, pad_token_id=0, eos_token_id=None, initializer_range=0.3
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.model.layers[0].mlp.down_proj.weight.data *= 3e4
+    expected = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4, do_sample=False)
+    with pytest.warns(UserWarning, match="down_proj"):
+        data = vkdelegate.export_causal_lm(model, context=32, precision="fp16")
+    with vkdelegate.load(data) as loaded:
+        assert list(vkdelegate.generate(loaded, [5, 6, 7], 4)) == expected[0, 3:].tolist()
