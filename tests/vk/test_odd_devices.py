@@ -3,16 +3,22 @@
 from dataclasses import replace
 
 import pytest
+import torch
+from harness import check
 
 import vkdelegate
 from scripts.stress import stored
 from scripts.stress.driver import intercepted
+from vkdelegate.cli import main
+from vkdelegate.format.device_report import Vendor
+from vkdelegate.format.target import Fragment
 from vkdelegate.vk import instance, memory, physical
 from vkdelegate.vk.api import ffi, lib, text, vk
 from vkdelegate.vk.device import open_device
 from vkdelegate.vk.physical import MemoryType
 
 STATE = stored.read("v1/state")
+COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 LOCAL, VISIBLE = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT
 COHERENT, CACHED = vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
 
@@ -102,11 +108,11 @@ def test_a_vulkan_1_1_device_is_asked_for_nothing_newer(driver, monkeypatch):
     asked, ask = set(), physical._properties
     monkeypatch.setattr(physical, "_properties", lambda h, kind: asked.add(kind) or ask(h, kind))
     driver.stand_ins |= {"vkGetPhysicalDeviceProperties": older, "vkCreateDevice": create}
+    driver.stand_ins["vkEnumerateDeviceExtensionProperties"] = lambda *_: vk.VK_SUCCESS
     found = physical.describe(None, instance.choose_device().handle, 0)
     monkeypatch.setattr(instance, "_devices", [found])
     STATE.assert_answers(STATE.load())
-    core = {kind for kind in asked if not kind.endswith(("NV", "AMD"))}
-    assert core == {"VkPhysicalDeviceMaintenance3Properties"}
+    assert asked == {f"VkPhysicalDevice{kind}Properties" for kind in ("Maintenance3", "Subgroup")}
 
 
 def test_portability_drivers_are_listed_and_their_subset_is_enabled(driver, pretend):
@@ -126,3 +132,101 @@ def test_portability_drivers_are_listed_and_their_subset_is_enabled(driver, pret
     assert "VK_KHR_portability_subset" in seen
     flag = vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR
     assert seen["VK_KHR_portability_enumeration"] == flag
+
+
+@pytest.fixture
+def play(driver, monkeypatch):
+    """Describes the device again, after changing fields of the structs that its driver fills."""
+    handle = instance.choose_device().handle
+
+    def change(struct, fields):
+        for name, value in fields.items():
+            setattr(struct, name, value)
+        return struct
+
+    def described(extensions=(), **structs):
+        def general(handle, properties):
+            lib.vkGetPhysicalDeviceProperties(handle, properties)
+            change(properties, structs.get("General", {}))
+
+        def special(handle, kind):
+            return change(ask(handle, kind), structs.get(kind[16:].removesuffix("Properties"), {}))
+
+        def offered(handle, layer, count, items):
+            count[0] = len(extensions)
+            for at, name in enumerate(extensions if items else ()):
+                items[at].extensionName = name.encode()
+
+        ask = physical._properties
+        monkeypatch.setattr(physical, "_properties", special)
+        driver.stand_ins["vkGetPhysicalDeviceProperties"] = general
+        driver.stand_ins["vkEnumerateDeviceExtensionProperties"] = offered
+        monkeypatch.setattr(instance, "_devices", [physical.describe(None, handle, 0)])
+        return instance.choose_device()
+
+    return described
+
+
+def a_gpu(vendor, minor, **more):
+    kind = vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
+    return {"vendorID": vendor, "deviceType": kind, "apiVersion": 1 << 22 | minor << 12, **more}
+
+
+@pytest.mark.parametrize(
+    ("vendor", "extensions", "stages", "asks"),
+    [
+        (Vendor.ARM, [], 0, (False, False)),
+        (Vendor.AMD, [physical.SUBGROUP_EXTENSION], 0, (True, False)),
+        (Vendor.INTEL, [physical.SUBGROUP_EXTENSION], COMPUTE, (True, True)),
+    ],
+)
+def test_subgroups_on_vulkan_1_1(driver, play, monkeypatch, vendor, extensions, stages, asks):
+    """A pipeline asks for full subgroups, and for their size, only where it may."""
+    monkeypatch.setenv("VKDELEGATE_FEATURES", "all")
+    offered = instance.choose_device().report.subgroups
+    if offered.smallest != offered.largest:
+        pytest.skip("the device's subgroups vary in size")
+    seen = set()
+
+    def create(device, cache, count, info, *rest):
+        seen.add((bool(info.stage.flags), bool(info.stage.pNext)))
+        return lib.vkCreateComputePipelines(device, cache, count, info, *rest)
+
+    driver.stand_ins["vkCreateComputePipelines"] = create
+    control = {"requiredSubgroupSizeStages": stages}
+    found = play(extensions, General=a_gpu(vendor, 1), SubgroupSizeControl=control)
+    assert found.target.features.subgroup_size == offered.size
+    assert "normalize.subgroups layer_norm" in check(torch.nn.LayerNorm(96), torch.randn(5, 96))
+    assert seen - {(False, False)} == {asks} - {(False, False)}
+
+
+def test_a_target_with_subgroups_that_the_device_lacks(restrict):
+    restrict(subgroup_size=2)
+    with pytest.raises(vkdelegate.DeviceError, match="needs subgroups of 2"):
+        check(torch.nn.LayerNorm(96), torch.randn(5, 96))
+
+
+def test_a_refused_driver_is_listed_with_the_reason_and_never_used(play, monkeypatch, capsys):
+    sound = replace(instance.choose_device(), index=1, kind="software")
+    old = a_gpu(Vendor.APPLE, 2, driverVersion=10211)
+    refused = play(General=old, Driver={"driverID": vk.VK_DRIVER_ID_MOLTENVK})
+    with pytest.raises(vkdelegate.DeviceError, match=r"Install MoltenVK 1\.3\.0"):
+        STATE.load()
+    monkeypatch.setattr(instance, "_devices", [refused, sound])
+    assert instance.choose_device() is sound
+    assert main(["devices"]) == 0
+    assert "0: Refused. MoltenVK before 1.3.0" in capsys.readouterr().out
+
+
+def test_matrices_need_float16_sums_too(matrix_units, monkeypatch):
+    def product(sums):
+        types = {"AType": half, "BType": half, "CType": sums, "ResultType": sums}
+        scope = vk.VK_SCOPE_SUBGROUP_KHR
+        return vk.VkCooperativeMatrixPropertiesKHR(MSize=8, NSize=8, KSize=16, scope=scope, **types)
+
+    half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    listed, handle = [product(single)], instance.choose_device().handle
+    monkeypatch.setattr(physical, "_matrix_products", lambda *_: listed)
+    assert physical.describe(None, handle, 0).target.features.fragment is None
+    listed.append(product(half))
+    assert physical.describe(None, handle, 0).target.features.fragment == Fragment(8, 8, 16)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vkdelegate.vk.physical import PhysicalDevice
 
 _FIELDS = ("index", "name", "kind", "driver", "api_version", "memory_bytes")
+_VERDICT = ("family", "notes", "refusal")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -46,18 +47,22 @@ def _show(devices: list[PhysicalDevice], chosen: int | None, as_json: bool) -> N
     rows = [
         (
             f"{device.index}{'*' if device.index == chosen else ''}",
-            *(device.name, device.kind, f"{device.memory_bytes / 2**30:.1f} GiB"),
+            *(device.name, device.kind, device.family, f"{device.memory_bytes / 2**30:.1f} GiB"),
             "x".join(map(str, _flat_features(device)["fragment"] or ["no"])),
             *(device.api_version, device.driver),
         )
         for device in devices
     ]
-    print_table(("index", "name", "kind", "memory", "matrix units", "Vulkan", "driver"), rows)
+    heads = "index", "name", "kind", "family", "memory", "matrix units", "Vulkan", "driver"
+    print_table(heads, rows)
+    for device in devices:
+        for note in [f"Refused. {device.refusal}"] if device.refusal else device.notes:
+            print(f"{device.index}: {note}")
 
 
 def _details(device: PhysicalDevice, chosen: int | None) -> dict[str, Any]:
     return {
-        **{name: getattr(device, name) for name in _FIELDS},
+        **{name: getattr(device, name) for name in _FIELDS + _VERDICT},
         "default": device.index == chosen,
         "features": _flat_features(device),
         "target": json.loads(device.target.to_json()),

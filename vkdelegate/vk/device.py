@@ -39,6 +39,8 @@ def open_device(selector: int | str | None = None) -> Device:
 
 class Device:
     def __init__(self, physical: offers.PhysicalDevice, level: str) -> None:
+        if physical.refusal:
+            raise DeviceError(f"{physical.name} cannot be used. {physical.refusal}")
         self.physical = physical
         self.name = physical.name
         self.target = physical.target.restricted(level)
@@ -55,8 +57,12 @@ class Device:
         features = self.target.features
         needed: dict[str, Any] = {}
         extensions = list(self.physical.extensions & {"VK_KHR_portability_subset"})
-        if features.subgroup_size:
-            needed |= offers.SUBGROUP_FEATURES
+        subgroups = self.physical.report.subgroups
+        controls = ["computeFullSubgroups"] * subgroups.can_require_full
+        controls += ["subgroupSizeControl"] * subgroups.can_require_size
+        if features.subgroup_size and controls:
+            needed[offers.SUBGROUP_STRUCT] = controls
+            extensions += self.physical.extensions & {offers.SUBGROUP_EXTENSION}
         if features.fragment or features.int8_fragment:
             needed |= offers.COOPERATIVE_FEATURES
             extensions.append(offers.COOPERATIVE_EXTENSION)

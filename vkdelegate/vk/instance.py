@@ -74,7 +74,8 @@ def choose_device(selector: int | str | None = None) -> PhysicalDevice:
         raise DeviceError(
             f"No Vulkan device matches {wanted!r}. Give an index or part of a name ({known})."
         )
-    return min(matches, key=lambda device: list(KINDS.values()).index(device.kind))
+    ranks = list(KINDS.values())
+    return min(matches, key=lambda device: (bool(device.refusal), ranks.index(device.kind)))
 
 
 def _find_devices() -> list[PhysicalDevice]:

@@ -1,4 +1,4 @@
-"""Reads what a physical device offers."""
+"""Reads what a physical device offers, and asks the table of targets what to make of it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field
 from typing import Any, NamedTuple
 
-from vkdelegate.format.target import Features, Fragment, Quirk, Target
-from vkdelegate.format.tuning import Tuning
+from vkdelegate.compiler.targets import judge
+from vkdelegate.format.device_report import DeviceReport, Subgroups
+from vkdelegate.format.target import Features, Fragment, Target
 from vkdelegate.vk.api import NULL, Handle, chained, ffi, lib, listing, text, vk
 
 KINDS = {  # in order of preference
@@ -19,9 +20,8 @@ KINDS = {  # in order of preference
 }
 
 # The features that the subgroup and the cooperative-matrix shaders need, by their structs.
-SUBGROUP_FEATURES = {
-    "VkPhysicalDeviceSubgroupSizeControlFeatures": ("subgroupSizeControl", "computeFullSubgroups"),
-}
+SUBGROUP_STRUCT = "VkPhysicalDeviceSubgroupSizeControlFeatures"
+SUBGROUP_EXTENSION = "VK_EXT_subgroup_size_control"  # part of Vulkan 1.3
 COOPERATIVE_FEATURES = {
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
     "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16",),
@@ -41,7 +41,6 @@ DOT_FEATURES = {"VkPhysicalDeviceShaderIntegerDotProductFeatures": ("shaderInteg
 
 # Element indices are 32 bits wide in shaders, and some drivers treat byte offsets as signed.
 _LARGEST_BINDING = 1 << 31
-_TYPICAL_CORES = {"discrete": 48, "software": 4}
 
 
 class MemoryType(NamedTuple):
@@ -76,6 +75,10 @@ class PhysicalDevice:
     api_version: str
     memory_bytes: int
     target: Target
+    family: str
+    notes: tuple[str, ...]
+    refusal: str
+    report: DeviceReport = field(repr=False)
     handle: Handle = field(repr=False)
     extensions: frozenset[str] = field(repr=False)
     queue_family: int = field(repr=False)
@@ -105,48 +108,32 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-    kind = KINDS.get(properties.deviceType, "other")
-    driver = _driver(handle) if version >= (1, 2) else f"{properties.driverVersion:#x}"
     limits = properties.limits
-    subgroup_size, most_subgroups = _subgroups(handle) if version >= (1, 3) else (0, 0)
-    invocations = min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0])
-    cooperative = subgroup_size and COOPERATIVE_EXTENSION in extensions
-    fragment = _fragment(instance, handle, int8=False) if cooperative else None
-    largest = _properties(handle, "VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
-    if version >= (1, 3):
-        buffers = _properties(handle, "VkPhysicalDeviceMaintenance4Properties")
-        largest = min(largest, buffers.maxBufferSize)
-    features = Features(
-        max_invocations=min(invocations, subgroup_size * most_subgroups or invocations),
-        max_shared_bytes=limits.maxComputeSharedMemorySize,
-        max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
-        max_buffers=min(
-            limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
-        ),
-        max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
-        max_allocation_bytes=largest,
-        subgroup_size=subgroup_size,
-        fragment=fragment,
-        fragment_conversions=_converts(fragment, handle, extensions),
-        int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
-        packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
+    driver_id, driver = 0, f"{properties.driverVersion:#x}"
+    if version >= (1, 2) or "VK_KHR_driver_properties" in extensions:
+        driver_id, driver = _driver(handle)
+    report = DeviceReport(
+        name=text(properties.deviceName),
+        kind=KINDS.get(properties.deviceType, "other"),
+        vendor=properties.vendorID,
+        driver=driver_id,
+        driver_version=properties.driverVersion,
+        features=_features(instance, handle, limits, version, extensions),
+        subgroups=_subgroups(handle, version >= (1, 3) or SUBGROUP_EXTENSION in extensions),
+        cores=_cores(handle, extensions),
+        has_fast_mixed_dot=version >= (1, 3) and _has_fast_mixed_dot(handle),
     )
-    name, quirks = text(properties.deviceName), set()
-    if name.startswith("llvmpipe"):
-        quirks.add(Quirk.LOCKSTEP_SUBGROUPS)
-    if driver.startswith("NVIDIA "):
-        quirks.add(Quirk.PACKS_HALVES_EXACTLY)
-    cores = _cores(handle, extensions) or _TYPICAL_CORES.get(kind, Tuning.cores)
     return PhysicalDevice(
         index=index,
-        name=name,
-        kind=kind,
+        name=report.name,
+        kind=report.kind,
         driver=driver,
         api_version=f"{version[0]}.{version[1]}.{properties.apiVersion & 0xFFF}",
         memory_bytes=max(
             heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT
         ),
-        target=Target(name, features, frozenset(quirks), Tuning(cores=cores)),
+        **judge(report)._asdict(),
+        report=report,
         handle=handle,
         extensions=extensions,
         queue_family=family,
@@ -159,6 +146,37 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         + bytes(properties.pipelineCacheUUID).hex(),
         timestamp_bits=families[family].timestampValidBits,
         timestamp_nanoseconds=limits.timestampPeriod,
+    )
+
+
+def _features(
+    instance: Handle,
+    handle: Handle,
+    limits: Any,
+    version: tuple[int, int],
+    extensions: frozenset[str],
+) -> Features:
+    cooperative = version >= (1, 3) and COOPERATIVE_EXTENSION in extensions
+    fragment = _fragment(instance, handle, int8=False) if cooperative else None
+    largest = _properties(handle, "VkPhysicalDeviceMaintenance3Properties").maxMemoryAllocationSize
+    if version >= (1, 3):
+        buffers = _properties(handle, "VkPhysicalDeviceMaintenance4Properties")
+        largest = min(largest, buffers.maxBufferSize)
+    return Features(
+        max_invocations=min(
+            limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
+        ),
+        max_shared_bytes=limits.maxComputeSharedMemorySize,
+        max_groups=min(limits.maxComputeWorkGroupCount[0:2]),
+        max_buffers=min(
+            limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
+        ),
+        max_binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
+        max_allocation_bytes=largest,
+        fragment=fragment,
+        fragment_conversions=_converts(fragment, handle, extensions),
+        int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
+        packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
     )
 
 
@@ -193,48 +211,70 @@ def _converts(fragment: Fragment | None, handle: Handle, extensions: frozenset[s
     return offered.enabled
 
 
-def _driver(handle: Handle) -> str:
+def _driver(handle: Handle) -> tuple[int, str]:
     driver = _properties(handle, "VkPhysicalDeviceDriverProperties")
-    return f"{text(driver.driverName)} {text(driver.driverInfo)}".strip()
+    return driver.driverID, f"{text(driver.driverName)} {text(driver.driverInfo)}".strip()
 
 
-def _subgroups(handle: Handle) -> tuple[int, int]:
-    """The subgroup size to require and how many fit in a workgroup, or zeros."""
-    subgroups = _properties(handle, "VkPhysicalDeviceSubgroupProperties")
-    control = _properties(handle, "VkPhysicalDeviceSubgroupSizeControlProperties")
+def _has_fast_mixed_dot(handle: Handle) -> bool:
+    dots = _properties(handle, "VkPhysicalDeviceShaderIntegerDotProductProperties")
+    return bool(dots.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+
+
+def _subgroups(handle: Handle, has_control: bool) -> Subgroups:
+    basic = _properties(handle, "VkPhysicalDeviceSubgroupProperties")
     operations = vk.VK_SUBGROUP_FEATURE_VOTE_BIT | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT
+    compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
     usable = (
-        _supports(handle, SUBGROUP_FEATURES)
-        and subgroups.supportedOperations & operations == operations
-        and subgroups.supportedStages
-        & control.requiredSubgroupSizeStages
-        & vk.VK_SHADER_STAGE_COMPUTE_BIT
+        basic.supportedOperations & operations == operations and basic.supportedStages & compute
     )
-    size = min(max(32, control.minSubgroupSize), control.maxSubgroupSize)
-    most = control.maxComputeWorkgroupSubgroups
-    return (size, most) if usable and size * most >= Features.max_invocations else (0, 0)
+    size = basic.subgroupSize if usable else 0
+    if not has_control:
+        return Subgroups(size)
+    control = _properties(handle, "VkPhysicalDeviceSubgroupSizeControlProperties")
+    return Subgroups(
+        size,
+        control.minSubgroupSize,
+        control.maxSubgroupSize,
+        can_require_full=_supports(handle, {SUBGROUP_STRUCT: ("computeFullSubgroups",)}),
+        can_require_size=_supports(handle, {SUBGROUP_STRUCT: ("subgroupSizeControl",)})
+        and bool(control.requiredSubgroupSizeStages & compute),
+        most_per_group=control.maxComputeWorkgroupSubgroups,
+    )
 
 
 def _fragment(instance: Handle, handle: Handle, int8: bool) -> Fragment | None:
     if not _supports(handle, INT8_COOPERATIVE_FEATURES if int8 else COOPERATIVE_FEATURES):
         return None
-    operands = vk.VK_COMPONENT_TYPE_SINT8_KHR if int8 else vk.VK_COMPONENT_TYPE_FLOAT16_KHR
-    sums = vk.VK_COMPONENT_TYPE_SINT32_KHR if int8 else vk.VK_COMPONENT_TYPE_FLOAT32_KHR
+    listed = _matrix_products(instance, handle)
+
+    def shapes(operands: int, sums: int) -> list[Fragment]:
+        return [
+            Fragment(each.MSize, each.NSize, each.KSize)
+            for each in listed
+            if each.AType == each.BType == operands
+            and each.CType == each.ResultType == sums
+            and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and not each.saturatingAccumulation
+        ]
+
+    half = vk.VK_COMPONENT_TYPE_FLOAT16_KHR
+    if int8:
+        found = shapes(vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
+    else:  # attention converts its sums to float16, and only a listed type may be declared
+        narrow = {(s.m, s.n) for s in shapes(half, half)}
+        found = [s for s in shapes(half, vk.VK_COMPONENT_TYPE_FLOAT32_KHR) if (s.m, s.n) in narrow]
+    depths = (8, 16, 32) if int8 else (8, 16)
+    return max(
+        (s for s in found if {s.m, s.n} <= {8, 16} and s.k in depths), key=astuple, default=None
+    )
+
+
+def _matrix_products(instance: Handle, handle: Handle) -> list[Any]:
     name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
     query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
     tag = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
-    shapes = [
-        Fragment(shape.MSize, shape.NSize, shape.KSize)
-        for shape in listing("VkCooperativeMatrixPropertiesKHR", query, handle, tag=tag)
-        if shape.AType == shape.BType == operands
-        and shape.CType == shape.ResultType == sums
-        and shape.scope == vk.VK_SCOPE_SUBGROUP_KHR
-        and not shape.saturatingAccumulation
-    ]
-    depths = (8, 16, 32) if int8 else (8, 16)
-    return max(
-        (s for s in shapes if {s.m, s.n} <= {8, 16} and s.k in depths), key=astuple, default=None
-    )
+    return listing("VkCooperativeMatrixPropertiesKHR", query, handle, tag=tag)
 
 
 def _cores(handle: Handle, extensions: frozenset[str]) -> int:
@@ -247,4 +287,7 @@ def _cores(handle: Handle, extensions: frozenset[str]) -> int:
         return int(
             amd.shaderEngineCount * amd.shaderArraysPerEngineCount * amd.computeUnitsPerShaderArray
         )
+    if "VK_ARM_shader_core_builtins" in extensions:
+        arm = _properties(handle, "VkPhysicalDeviceShaderCoreBuiltinsPropertiesARM")
+        return int(arm.shaderCoreCount)
     return 0

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from vkdelegate.errors import DeviceError
+from vkdelegate.format.device_report import Subgroups
 from vkdelegate.format.executable import PipelineSpec
 from vkdelegate.glsl.module import PUSH_CONSTANT_BYTES
 from vkdelegate.threads import side_by_side
@@ -114,13 +116,25 @@ class Pipelines:
         )
         stage.pSpecializationInfo = specialization
         if key.subgroup_size:
-            stage.pNext = ffi.addressof(required)
-            stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+            offered = self._subgroups_of(key.subgroup_size)
+            if offered.can_require_size:
+                stage.pNext = ffi.addressof(required)
+            if offered.can_require_full:
+                stage.flags = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
         flags = lib.VK_PIPELINE_CREATE_DISPATCH_BASE_BIT if key.is_sliced else 0
         info = vk.VkComputePipelineCreateInfo(flags=flags, stage=stage, layout=layout)
         owned = Owned(self._context)
         handle = owned.create("Pipeline", cache, 1, info, function="vkCreateComputePipelines")
         return Pipeline(handle, layout, set_layout, key.slots, (owned, layout_owner))
+
+    def _subgroups_of(self, size: int) -> Subgroups:
+        """A shader that assumes another size than it gets would be wrong in silence."""
+        physical = self._context.physical
+        offered, own = physical.report.subgroups, physical.target.features.subgroup_size
+        can_choose = own and offered.can_require_size
+        if size != own and not (can_choose and offered.smallest <= size <= offered.largest):
+            raise DeviceError(f"The target needs subgroups of {size}, which {physical.name} lacks.")
+        return offered
 
     def _contents(self, cache: Handle) -> bytes:
         size = ffi.new("size_t*")

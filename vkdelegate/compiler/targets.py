@@ -1,0 +1,212 @@
+"""The table of GPU families, which turns what a driver reports into a target.
+
+Only NVIDIA's row was timed. The others follow from the hardware's sizes, and from the registers and
+spills that the vendors' compilers report under `make drivers`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
+from vkdelegate.format.target import Features, Fragment, Quirk, Target
+from vkdelegate.format.tuning import ProductTile, Tuning
+
+_SOUND_MOLTENVK = 10300  # 1.3.0, as its `driverVersion`
+
+
+@dataclass(frozen=True)
+class Family:
+    """The defaults are the cautious ones."""
+
+    includes: Callable[[DeviceReport], bool]
+    tuning: Tuning  # its `cores` are those of a small member
+    typical: Features = field(default_factory=Features)  # for a target without a device
+    subgroup_size: int = 32  # or the nearest that the device offers
+    has_one_width: bool = False  # so subgroups are full even where no pipeline can require that
+    matrix_objection: str = "nobody has tried them on this kind of GPU"  # empty if they are used
+    cores_by_name: Mapping[str, int] = field(default_factory=dict)  # where the driver does not say
+
+
+class Verdict(NamedTuple):
+    target: Target
+    family: str
+    notes: tuple[str, ...]  # what the device offers and does not get to use, and why
+    refusal: str  # why nothing may run on it, if that is so
+
+
+def _features(shared_kib: int, subgroup_size: int, fragment: Fragment | None = None) -> Features:
+    limits = Features(max_invocations=256, max_shared_bytes=shared_kib * 1024, max_buffers=16)
+    return replace(limits, subgroup_size=subgroup_size, fragment=fragment)
+
+
+_SMALL_TILES = (ProductTile(64, 32, 32, 16, 8), ProductTile(32, 32, 32, 16, 8))
+_MEDIUM_TILES = (ProductTile(128, 64, 16, 16, 8), *_SMALL_TILES)
+
+# Watchdogs allow about two seconds. A core that makes 50 GFLOP/s gets through this in 10 ms.
+_CAUTIOUS = Tuning(cores=4, portable_tiles=_SMALL_TILES, work_per_core_and_submission=0.5e9)
+# ggml met AMD's watchdog on small parts, and allows a core 0.5 GFLOP on GCN and 2 on RDNA.
+_RDNA = Tuning(cores=8, portable_tiles=_MEDIUM_TILES, work_per_core_and_submission=2e9)
+# An Xe core has 128 registers for each of 112 threads or more, and is about as fast as RDNA's.
+_XE = replace(_CAUTIOUS, cores=6, registers_per_core=114688, work_per_core_and_submission=2e9)
+
+# The first row that includes a device is its family.
+FAMILIES = {
+    # lavapipe emulates matrix units, and that is how the tests reach their kernels.
+    "software": Family(
+        lambda device: device.kind == "software",
+        Tuning(cores=4),
+        _features(32, 8),
+        has_one_width=True,
+        matrix_objection="",
+    ),
+    "nvidia": Family(
+        lambda device: device.vendor == Vendor.NVIDIA,
+        Tuning(),
+        _features(48, 32, fragment=Fragment(16, 16, 16)),
+        has_one_width=True,
+        matrix_objection="",
+    ),
+    # RDNA3 and later. Their matrix instructions came together with this dot product.
+    "rdna3": Family(
+        lambda device: device.vendor == Vendor.AMD and device.has_fast_mixed_dot,
+        _RDNA,
+        _features(32, 32, fragment=Fragment(16, 16, 16)),
+        matrix_objection="",
+    ),
+    # RDNA1 and RDNA2. Waves of 32 have twice the registers of those of 64.
+    "rdna2": Family(
+        lambda device: device.vendor == Vendor.AMD and device.subgroups.smallest == 32,
+        _RDNA,
+        _features(32, 32),
+        matrix_objection="the driver emulates them before RDNA3",
+    ),
+    # Vega and earlier. A SIMD has 256 registers a lane, so three waves get 84 each.
+    "gcn": Family(
+        lambda device: device.vendor == Vendor.AMD,
+        replace(_CAUTIOUS, cores=8, cache_line_bytes=64),
+        _features(32, 64),
+        matrix_objection="the driver emulates them before RDNA3",
+    ),
+    # Lunar Lake, Battlemage and later. The narrowest subgroup leaves a lane the most registers.
+    "xe2": Family(
+        lambda device: device.vendor == Vendor.INTEL and device.subgroups.smallest == 16,
+        replace(_XE, cores=8),
+        _features(48, 16, fragment=Fragment(8, 16, 16)),
+        subgroup_size=16,
+        matrix_objection="",
+        cores_by_name={"B570": 18, "B580": 20, "B50": 16, "B60": 20},
+    ),
+    # Iris Xe, Arc A-series and earlier.
+    "xe": Family(
+        lambda device: device.vendor == Vendor.INTEL,
+        _XE,
+        _features(32, 8),
+        subgroup_size=8,
+        matrix_objection="before Xe2 they are emulated, or ggml found them slower than none",
+        cores_by_name={"HD Graphics": 2, "A380": 8, "A580": 24, "A750": 28, "A770": 32},
+    ),
+    "apple": Family(
+        lambda device: device.vendor == Vendor.APPLE or device.name.startswith("Apple "),
+        replace(_CAUTIOUS, cores=8, work_per_core_and_submission=2e9),
+        _features(32, 32),
+        has_one_width=True,
+        cores_by_name={" Pro": 14, " Max": 24, " Ultra": 48},
+    ),
+    # Its waves are 64 or 128 wide, as the compiler likes. The narrow ones have more registers.
+    "adreno": Family(
+        lambda device: device.vendor == Vendor.QUALCOMM,
+        replace(_CAUTIOUS, cache_line_bytes=64),
+        _features(32, 64),
+        subgroup_size=64,
+        matrix_objection="ncnn refuses them on Adreno too",
+    ),
+    # An invocation has 64 registers, and shared memory is only cached main memory.
+    "mali": Family(
+        lambda device: device.vendor == Vendor.ARM,
+        replace(_CAUTIOUS, cache_line_bytes=64, work_per_core_and_submission=0.25e9),
+        _features(32, 16),
+        has_one_width=True,
+    ),
+    "unknown": Family(lambda _: True, _CAUTIOUS),
+}
+NAMES = ("baseline", *FAMILIES)
+
+
+def named(name: str) -> Target:
+    """A target without a device: for a small member of a family, or for any device at all."""
+    if name == "baseline":
+        return Target()
+    if name not in FAMILIES:
+        raise UnsupportedError(f"There is no target {name!r}. Choose from {', '.join(NAMES)}.")
+    return Target(name, FAMILIES[name].typical, tuning=FAMILIES[name].tuning)
+
+
+def judge(device: DeviceReport) -> Verdict:
+    name, family = next(row for row in FAMILIES.items() if row[1].includes(device))
+    tuning = replace(family.tuning, cores=_cores(device, family))
+    target, notes = Target(device.name, device.features, _quirks(device), tuning), []
+    if objection := _subgroup_objection(device, family):
+        notes.append(f"Subgroups are not used: {objection}.")
+    else:
+        target = _with_subgroups(target, device, family)
+    objection = family.matrix_objection or (objection and "they need subgroups")
+    if objection and (device.features.fragment or device.features.int8_fragment):
+        notes.append(f"Matrix units are not used: {objection}.")
+        target = target.restricted("portable")
+    return Verdict(target, name, tuple(notes), _refusal(device))
+
+
+def _refusal(device: DeviceReport) -> str:
+    if device.driver == Driver.MOLTENVK and device.driver_version < _SOUND_MOLTENVK:
+        return (
+            "MoltenVK before 1.3.0 ignores the sizes that specialization constants give to arrays, "
+            "so results would be wrong. Install MoltenVK 1.3.0 or newer."
+        )
+    return ""
+
+
+def _subgroup_objection(device: DeviceReport, family: Family) -> str:
+    """Shaders number invocations by subgroup, so each must be full and of the size they assume."""
+    if not device.subgroups.size:
+        return "compute shaders cannot shuffle and vote"
+    if device.driver == Driver.MOLTENVK and family is not FAMILIES["apple"]:
+        return "on this GPU, Metal may run narrower ones than MoltenVK reports"
+    if not (device.subgroups.can_require_full or family.has_one_width):
+        return "the driver cannot promise that they are full"
+    if _most_invocations(device, _subgroup_size(device, family)) < Features.max_invocations:
+        return "too few of them fit in a workgroup"
+    return ""
+
+
+def _with_subgroups(target: Target, device: DeviceReport, family: Family) -> Target:
+    size = _subgroup_size(device, family)
+    return target.with_features(subgroup_size=size, max_invocations=_most_invocations(device, size))
+
+
+def _subgroup_size(device: DeviceReport, family: Family) -> int:
+    offered = device.subgroups
+    if not offered.can_require_size:
+        return offered.size
+    return min(max(family.subgroup_size, offered.smallest), offered.largest)
+
+
+def _most_invocations(device: DeviceReport, subgroup_size: int) -> int:
+    most, offered = device.features.max_invocations, device.subgroups
+    return min(most, subgroup_size * offered.most_per_group) if offered.can_require_size else most
+
+
+def _cores(device: DeviceReport, family: Family) -> int:
+    by_name = (cores for part, cores in family.cores_by_name.items() if part in device.name)
+    return device.cores or next(by_name, family.tuning.cores)
+
+
+def _quirks(device: DeviceReport) -> frozenset[Quirk]:
+    applies = {
+        Quirk.LOCKSTEP_SUBGROUPS: device.name.startswith("llvmpipe"),
+        Quirk.PACKS_HALVES_EXACTLY: device.driver == Driver.NVIDIA,
+    }
+    return frozenset(quirk for quirk, found in applies.items() if found)
