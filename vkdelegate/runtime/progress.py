@@ -1,4 +1,4 @@
-"""A progress bar for loading weights. It shows only on a terminal, and only if that takes long."""
+"""A progress bar. It shows only on a terminal, and only if the work takes long."""
 
 from __future__ import annotations
 
@@ -16,8 +16,11 @@ _BAR_WIDTH = 24
 
 
 class Progress:
-    def __init__(self, total_bytes: int) -> None:
-        self._total, self._done = max(total_bytes, 1), 0
+    """It counts in units of `unit_size`, which `unit` names."""
+
+    def __init__(self, doing: str, total: int, unit: str = "", unit_size: int = 1) -> None:
+        self.doing, self._unit, self._unit_size = doing, unit, unit_size
+        self._total, self._done = max(total, 1), 0
         self._next_draw = monotonic() + _QUIET_SECONDS
         self._width = 0  # of what is on the screen
 
@@ -26,9 +29,10 @@ class Progress:
         if monotonic() >= self._next_draw:
             self._next_draw = monotonic() + _REDRAW_SECONDS
             bar = ("#" * (_BAR_WIDTH * self._done // self._total)).ljust(_BAR_WIDTH, "-")
-            line = f"Loading weights [{bar}] {self._done >> 20:,} of {self._total >> 20:,} MiB"
-            self._width = len(line)
-            _show(f"\r{line}")
+            done, total = self._done // self._unit_size, self._total // self._unit_size
+            line = f"{self.doing} [{bar}] {done:,} of {total:,} {self._unit}".rstrip()
+            self._width = max(len(line), self._width)
+            _show(f"\r{line.ljust(self._width)}")
 
     def __enter__(self: _Self) -> _Self:
         return self

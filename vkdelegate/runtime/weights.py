@@ -103,7 +103,8 @@ class _Loading(Progress):
                 needed.update(
                     each for each in _sources(prepack) if each.name not in weights.resident
                 )
-        super().__init__(sum(buffer.size for buffer in needed if buffer.data_key))
+        total = sum(buffer.size for buffer in needed if buffer.data_key)
+        super().__init__("Loading weights", total, "MiB", 1 << 20)
 
     def make(self, buffers: list[BufferSpec], held: ExitStack) -> dict[str, Allocation]:
         """Closing `held` frees the results."""

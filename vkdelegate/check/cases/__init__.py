@@ -1,0 +1,23 @@
+"""The cases, one module a family. Sizes are odd on purpose, so that every tile has ragged edges."""
+
+from vkdelegate.check.cases import (
+    attention,
+    elementwise,
+    movement,
+    products,
+    quantized,
+    rows,
+    windows,
+)
+from vkdelegate.check.table import CASES
+
+__all__ = [
+    "CASES",
+    "attention",
+    "elementwise",
+    "movement",
+    "products",
+    "quantized",
+    "rows",
+    "windows",
+]

@@ -1,0 +1,58 @@
+"""Products of floats."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vkdelegate.check import answers
+from vkdelegate.check.sketch import Sketch
+from vkdelegate.check.table import case
+
+UNSPLIT = {"splits": (1,)}
+
+
+@case(tiled=True, tuning=UNSPLIT)
+@case(tiled=True, tuning=UNSPLIT, half=True)
+def linear(s: Sketch) -> None:
+    x, weight, bias = s.floats(137, 552), s.floats(136, 552), s.floats(136)
+    result = s.call("aten.linear", s.input(x), s.weight(weight), s.weight(bias))
+    s.expect(result, x @ weight.T + bias)
+
+
+@case(tiled=True, tuning={"splits": (2,)})
+@case(tiled=True, tuning={"splits": (2,)}, half=True)
+def split_batched_product(s: Sketch) -> None:
+    a, b = s.floats(2, 37, 520), s.floats(2, 520, 136)
+    s.expect(s.call("aten.bmm", s.input(a), s.input(b)), a @ b)
+
+
+@case(tuning=UNSPLIT | {"cores": 1, "work_per_core_and_submission": 1e6})
+def product_in_several_submissions(s: Sketch) -> None:
+    x, weight = s.floats(300, 64), s.floats(264, 64)
+    s.expect(s.call("aten.linear", s.input(x), s.weight(weight), None), x @ weight.T)
+
+
+@case(tuning=UNSPLIT, finite=False)
+@case(tuning=UNSPLIT, finite=False, half=True)
+def product_of_infinities(s: Sketch) -> None:
+    x, weight, bias = s.floats(37, 72), s.floats(40, 72), s.floats(40)
+    x[3, 71], x[20, 0], x[36, 9] = np.inf, -np.inf, np.nan
+    result = s.call("aten.linear", s.input(x), s.weight(weight), s.weight(bias))
+    s.expect(result, (x[:, None] * weight).sum(-1) + bias)
+
+
+@case()
+@case(half=True)
+def product_of_few_rows(s: Sketch) -> None:
+    x, weight, matrix = s.floats(3, 1100), s.floats(70, 1100), s.floats(1100, 72)
+    s.expect(s.call("aten.linear", s.input(x), s.weight(weight), None), x @ weight.T)
+    s.expect(s.call("aten.mm", s.input(x[:1]), s.weight(matrix)), x[:1] @ matrix)
+
+
+@case()
+@case(half=True)
+def normalized_projection(s: Sketch) -> None:
+    x, gain, weight = s.floats(1, 1152), s.floats(1152), s.floats(70, 1152)
+    unit = s.call("aten.rms_norm", s.input(x), (1152,), s.weight(gain), 1e-5)
+    expected = answers.rms_normalized(x, 1e-5) * gain @ weight.T
+    s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
