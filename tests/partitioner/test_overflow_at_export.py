@@ -41,7 +41,7 @@ def test_what_overflows_on_the_example_keeps_float32_and_weights_stay_half(block
 def test_there_is_room_for_inputs_larger_than_the_example():
     model = loud_model()
     with pytest.warns(UserWarning, match="overflow float16"):
-        data = vkdelegate.export(torch.export.export(model, (X * 2,)), precision="fp16")
+        data = vkdelegate.export(torch.export.export(model, (X * 4,)), precision="fp16")
     assert_matches(Exported(data), model, (X * 30,), tolerance=5e-3)
 
 

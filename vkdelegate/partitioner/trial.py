@@ -14,7 +14,9 @@ from vkdelegate.backend.placement import is_assertion
 from vkdelegate.compiler.precision import HALF_MAX
 from vkdelegate.partitioner.marks import PEAK, mark, mark_of
 
-_LIMIT = HALF_MAX / 4  # other inputs may give larger values than the example does
+# Other inputs may give larger values than the example does. More room would take in language models
+# that do well in half: SmolLM2's first token reaches 26,000.
+_LIMIT = HALF_MAX / 2
 _UNKNOWN = object()
 
 
