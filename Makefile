@@ -21,7 +21,7 @@ models: ## check whole models against PyTorch, after downloading about 1 GB; MOD
 	@$(GPU) python -m scripts.models $(MODELS)
 
 examples: ## run the examples, and the manual's code that downloads
-	@$(GPU) --validation --compiler pytest --downloads tests/check_examples.py tests/test_docs.py
+	@$(GPU) --validation --compiler pytest --downloads tests/check_*.py tests/test_docs.py
 
 fuzz: ## run 20,000 damaged files; FUZZ_ARGS passes --cases or --first
 	@$(GPU) --validation python -m scripts.stress.fuzz $(FUZZ_ARGS)
