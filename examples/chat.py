@@ -29,7 +29,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--temperature", type=float, default=0.0, help="0 takes the likeliest token"
     )
+    parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--min-p", type=float)
+    parser.add_argument("--repetition-penalty", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
     return parser.parse_args()
 
@@ -62,7 +65,10 @@ def answer(options: argparse.Namespace, path: Path) -> None:
             min(options.max_tokens, CONTEXT - len(prompt)),
             stop=tokenizer.eos_token_id,
             temperature=options.temperature,
+            top_k=options.top_k,
             top_p=options.top_p,
+            min_p=options.min_p,
+            repetition_penalty=options.repetition_penalty,
             seed=options.seed,
         ):
             streamer.put(torch.tensor([token]))

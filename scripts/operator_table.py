@@ -10,7 +10,7 @@ from vkdelegate.ops import OPERATORS
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 _GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
-_INTERNAL = ("fused", "sym")  # no model calls these by name
+_INTERNAL = ("fused", "generation", "sym")  # no model calls these by name
 
 
 def table() -> str:

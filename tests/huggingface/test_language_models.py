@@ -15,7 +15,6 @@ from language_models import (
 )
 
 import vkdelegate
-from vkdelegate.api.generation import sample
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.backend.operators import attend
 
@@ -118,16 +117,6 @@ def test_sampling_and_stopping(llama):
         next(overtaken), run()
         with pytest.raises(vkdelegate.InputError, match="taken over"):
             next(overtaken)
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "counts"),
-    [(1, 1, [10, 60, 30]), (1, 0.8, [0, 67, 33]), (0.5, 1, [2, 78, 20])],
-)
-def test_sampling_follows_the_probabilities(temperature, top_p, counts):
-    logits = np.log([0.1, 0.6, 0.3])
-    drawn = [sample(logits, temperature, top_p, (at + 0.5) / 100) for at in range(100)]
-    assert np.bincount(drawn).tolist() == counts
 
 
 @pytest.mark.parametrize(

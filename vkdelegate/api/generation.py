@@ -10,18 +10,24 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from vkdelegate.api.model import Model
+from vkdelegate.api.sampler import Sampler
 from vkdelegate.api.signature import TensorInput
 from vkdelegate.errors import InputError, only_our_errors
 from vkdelegate.kernels.launch import power_of_two_above, power_of_two_below
+from vkdelegate.kernels.sampler import Settings, set_uniform
 from vkdelegate.runtime import conversion
 
 _MOST_TOKENS_AT_ONCE = 512  # a longer prompt is read in parts, which bounds memory
 
 # For each loaded program, the answer whose tokens are in its cache.
 _owners: WeakKeyDictionary[object, object] = WeakKeyDictionary()
+_samplers: WeakKeyDictionary[object, Sampler] = WeakKeyDictionary()
+
+# From a text, and the spans of it that the model has yet to read, to the next token or -1.
+_Chooser = Callable[[list[int], list[tuple[int, int]]], int]
 
 
 @only_our_errors("starting to generate")
@@ -32,59 +38,109 @@ def generate(
     *,
     stop: int | Iterable[int] | None = (),
     temperature: float = 0.0,
+    top_k: int | None = None,
     top_p: float = 1.0,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
 ) -> Iterator[int]:
     """Yields the tokens that follow `prompt`. A model has one cache, so it serves one at a time.
+
+    As in transformers, the penalty comes first, and then temperature, top_k, top_p and min_p.
 
     Args:
         model: A loaded program from `export_causal_lm`.
         prompt: Token ids, of shape [n] or [1, n].
         max_tokens: The most tokens to yield.
         stop: The tokens that end the answer. They are not yielded.
-        temperature: 0 takes the likeliest token, which the GPU picks. More samples.
+        temperature: 0 takes the likeliest token. More samples.
+        top_k: Samples among this many likeliest tokens, and any that tie with the last. 0 is all.
         top_p: Samples among the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Leaves out the tokens whose probability is below this share of the highest.
+        repetition_penalty: Divides the positive logits of the tokens in the prompt and the answer
+            so far, and multiplies their negative ones.
         seed: Makes sampling repeatable.
     """
     context = _context(model)
     tokens, stops = _prompt_tokens(prompt), _stop_tokens(stop)
     if not isinstance(max_tokens, Integral) or max_tokens < 0:
         raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
-    if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
-        raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
-    if not isinstance(top_p, Real) or not 0 < top_p <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    settings = _settings(temperature, top_k, top_p, min_p, repetition_penalty)
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
-    logits, random = model.method("logits"), np.random.default_rng(seed)
+    is_greedy = not settings.temperature and settings.repetition_penalty == 1
+    choose = _greedy(model) if is_greedy else _sampling(model, settings, seed)
+    switch = int(model.method("switch")()) if "switch" in model.methods else None
+    return _stream(model, tokens, context, switch, int(max_tokens), stops, choose)
 
-    def choose(likeliest: int, is_first: bool) -> int:
-        if temperature:
-            return sample(logits(), float(temperature), float(top_p), random.random())
+
+def _settings(
+    temperature: float, top_k: int | None, top_p: float, min_p: float | None, penalty: float
+) -> Settings:
+    top_k, min_p = 0 if top_k is None else top_k, 0.0 if min_p is None else min_p
+    if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
+        raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
+    if not isinstance(top_k, Integral) or top_k < 0:
+        raise InputError(f"top_k must be an integer of at least 0, not {top_k!r}.")
+    if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}.")
+    if not isinstance(min_p, Real) or not 0 <= min_p <= 1:
+        raise InputError(f"min_p must be from 0 to 1, not {min_p!r}.")
+    if not isinstance(penalty, Real) or not 0 < penalty <= sys.float_info.max:
+        raise InputError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
+    return Settings(float(temperature), int(top_k), float(top_p), float(min_p), float(penalty))
+
+
+def _greedy(model: Model) -> _Chooser:
+    forward, logits = model.method("forward"), model.method("logits")
+
+    def choose(tokens: list[int], spans: list[tuple[int, int]]) -> int:
+        likeliest = _read(forward, tokens, spans)
         # Without a finite best score, `forward` gives -1. In files of release 0.1.0 it gives the
         # first NaN's place: 0 if they have spread, and from the first step if a weight is one.
-        if likeliest <= 0 or is_first:
-            _highest(logits())
-        return likeliest
+        is_suspect = likeliest == 0 or spans[0][0] == 0
+        return -1 if is_suspect and not np.isfinite(logits().max()) else likeliest
 
-    switch = int(model.method("switch")()) if "switch" in model.methods else None
-    forward = model.method("forward")
-    return _stream(forward, tokens, context, switch, int(max_tokens), stops, choose)
+    return choose
+
+
+def _sampling(model: Model, settings: Settings, seed: int | None) -> _Chooser:
+    forward, logits = model.method("forward"), model.method("logits")
+    if model._loaded not in _samplers:
+        _samplers[model._loaded] = Sampler(model._loaded, len(logits()))
+    sampler, words, random = _samplers[model._loaded], settings.words(), np.random.default_rng(seed)
+
+    def choose(tokens: list[int], spans: list[tuple[int, int]]) -> int:
+        set_uniform(words, random.random())
+        if (start := spans[0][0]) and sampler.can_step:
+            return sampler.step(tokens[start], start, words)
+        # With the sampler in it, each length of a prompt's parts would need a second plan.
+        _read(forward, tokens, spans)
+        return sampler.draw(logits(), tokens, words)
+
+    return choose
+
+
+def _read(forward: Model, tokens: list[int], spans: list[tuple[int, int]]) -> int:
+    """Gives the likeliest token after them."""
+    for start, end in spans:
+        best = forward(np.array([tokens[start:end]], np.int64), np.array([start], np.int64))
+    return int(best[0])
 
 
 def _stream(
-    forward: Model,
+    model: Model,
     tokens: list[int],
     context: int,
     switch: int | None,
     max_tokens: int,
     stops: set[int],
-    choose: Callable[[int, bool], int],
+    choose: _Chooser,
 ) -> Iterator[int]:
-    owner = _owners[forward._loaded] = object()
+    owner = _owners[model._loaded] = object()
     known = 0
     for _ in range(max_tokens):
-        if _owners[forward._loaded] is not owner:
+        if _owners[model._loaded] is not owner:
             raise InputError(
                 "A later call of generate has taken over this model's cache. "
                 "Load the model once for each answer that is in progress."
@@ -94,9 +150,12 @@ def _stream(
                 f"The prompt and the answer so far have {len(tokens)} tokens, which do not fit in "
                 f"the context of {context}. Ask for fewer, or export with a larger `context`."
             )
-        for start, end in parts(known, len(tokens), switch):
-            best = forward(np.array([tokens[start:end]], np.int64), np.array([start], np.int64))
-        token = choose(int(best[0]), not known)
+        token = choose(tokens, list(parts(known, len(tokens), switch)))
+        if token < 0:
+            raise InputError(
+                "The model's logits are not finite. If it overflows float16, export it with "
+                "precision='fp32'."
+            )
         if token in stops:
             return
         yield token
@@ -157,26 +216,3 @@ def _stop_tokens(stop: Any) -> set[int]:
 def _is_listed(value: Any) -> bool:
     is_text = isinstance(value, str | bytes | bytearray | Mapping)
     return isinstance(value, Iterable) and not is_text and not hasattr(value, "__array__")
-
-
-def _highest(logits: NDArray[Any]) -> float:
-    if not np.isfinite(highest := logits.max()):
-        raise InputError(
-            "The model's logits are not finite. If it overflows float16, export it with "
-            "precision='fp32'."
-        )
-    return float(highest)
-
-
-def sample(logits: NDArray[Any], temperature: float, top_p: float, uniform: float) -> int:
-    """The token at the fraction `uniform` of the probability that `top_p` leaves."""
-    with np.errstate(over="ignore", under="ignore"):
-        weights = np.exp((logits.astype(np.float64) - _highest(logits)) / temperature)
-    total = weights.sum()
-    # The tokens below this weight add up to less than what is cut, so they need no sorting.
-    tokens = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
-    if top_p < 1:
-        tokens = tokens[np.argsort(-weights[tokens], kind="stable")]
-    totals = np.cumsum(weights[tokens])
-    kept = totals[np.searchsorted(totals[:-1], top_p * total)]
-    return int(tokens[np.searchsorted(totals, uniform * kept, side="right")])

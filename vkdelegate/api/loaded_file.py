@@ -17,6 +17,7 @@ from vkdelegate.format.target import Target
 
 if TYPE_CHECKING:
     from vkdelegate.api.executorch_runner import NativeProgram
+    from vkdelegate.runtime.delegate import Delegate
     from vkdelegate.runtime.weights import SharedWeights
 
 
@@ -69,6 +70,17 @@ class LoadedFile:
                 )
                 self._cleanup.callback(self._methods[plan.name].close)
             return self._methods[plan.name]
+
+    def delegate(self, graph: Graph) -> Delegate:
+        """Runs a graph that is not in the file, but shares its weights, state and lifetime."""
+        from vkdelegate.runtime.delegate import Delegate
+
+        with self._lock:
+            if self._file is None:
+                raise closed_error()
+            delegate = Delegate(graph, self.weights)
+            self._cleanup.callback(delegate.close)
+            return delegate
 
     def reset_state(self) -> None:
         self.device.check()

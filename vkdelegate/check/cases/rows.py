@@ -1,4 +1,4 @@
-"""Reductions, norms, softmax and running totals."""
+"""Reductions, norms, softmax, running totals and sampling."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from vkdelegate.check import answers
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.check.table import case
 from vkdelegate.format.dtypes import DType
+from vkdelegate.kernels.sampler import Settings
 
 _WITH_STATISTICS = [DType.FLOAT32] * 3
 
@@ -90,3 +91,18 @@ def running_totals(s: Sketch) -> None:
     x, counts = np.abs(s.floats(3, 5003)), s.integers(0, 1 << 33, 5, 301)
     s.expect(s.call("aten.cumsum", s.input(x), 1, None), x.cumsum(1))
     s.expect(s.call("aten.cumsum", s.input(counts), 1, None, gives=DType.INT64), counts.cumsum(1))
+
+
+@case()
+def token_sampling(s: Sketch) -> None:
+    x, is_seen = s.floats(40001), s.integers(0, 2, 40001, dtype=bool)
+    settings = Settings(0.8, top_k=3000, top_p=0.7, repetition_penalty=2.0)
+    scores = np.where(is_seen, np.where(x < 0, x * 2, x / 2), x) / settings.temperature
+    likeliest = np.argsort(-scores)[: settings.top_k]
+    last = np.searchsorted(np.cumsum(answers.softmax(scores[likeliest])), settings.top_p)
+    kept = np.append(np.sort(likeliest[:last]), likeliest[last])  # in the order of drawing
+    shares = answers.softmax(scores[kept])
+    logits, seen = s.input(x), s.input(is_seen)
+    for at in (last // 3, last):
+        words = s.input(settings.words(shares[:at].sum() + shares[at] / 2))
+        s.expect(s.call("generation.sample", logits, seen, words, gives=DType.INT64), kept[[at]])

@@ -1,0 +1,93 @@
+"""Draws a token from a row of logits. Its settings are data, so one executable serves them all."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.chain import sink_into
+from vkdelegate.ir.push_constants import pushed
+from vkdelegate.ir.step import Step
+from vkdelegate.ir.tensor import Tensor, ceil_div
+from vkdelegate.kernels.launch import group_size
+
+# These follow glsl/sampler.comp.
+SETTING_WORDS, _UNIFORM = 8, 5
+_PASSES = ("count",) * 4 + ("weigh",) * 4 + ("sum",)
+_STAGES = ("count", "weigh", "sum")
+_BINS, _HEADER_WORDS = 256, 64
+_MOST_GROUPS = _BINS // 2
+
+MOST_TOKENS = 1 << 22  # an invocation holds its share of them in registers
+_LARGEST = 2.0**126  # both it and its reciprocal are normal floats
+
+
+class Settings(NamedTuple):
+    """They mean what they do in transformers. A temperature of 0 takes the likeliest token."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def words(self, uniform: float = 0.0) -> NDArray[np.int32]:
+        """What the shader reads."""
+        words = np.zeros(SETTING_WORDS, np.uint32)
+        floats = words.view(np.float32)
+        floats[0] = _within_range(math.log2(math.e) / (self.temperature or 1))
+        words[1] = min(self.top_k, MOST_TOKENS)
+        # Just short of top_p, since a token that starts right there is not needed.
+        words[2] = max(math.ceil(self.top_p * 2**32) - 1, 0) if self.temperature else 0
+        floats[3] = math.log2(self.min_p) if self.min_p else -_LARGEST
+        floats[4] = _within_range(self.repetition_penalty)
+        set_uniform(words.view(np.int32), uniform)
+        return words.view(np.int32)
+
+
+def _within_range(factor: float) -> float:
+    return min(max(factor, 1 / _LARGEST), _LARGEST)
+
+
+def set_uniform(words: NDArray[np.int32], uniform: float) -> None:
+    """Chooses the token at this fraction, from 0 to below 1, of the probability that is kept."""
+    words.view(np.uint32)[_UNIFORM] = int(uniform * 2**32)
+
+
+def draw(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
+    """The token, or -1 if the highest logit is not finite. All three are contiguous rows."""
+    work = builder.empty((_HEADER_WORDS + len(_PASSES) * _BINS * 2,), DType.INT32)
+    builder.write(work.narrow(0, 0, SETTING_WORDS), settings)
+    builder.write(work.narrow(0, SETTING_WORDS, work.numel - SETTING_WORDS), 0)
+
+    size, inputs = group_size(builder.features, _BINS), {"logits": logits, "seen": seen}
+    tokens_each = ceil_div(logits.numel, size * _MOST_GROUPS)
+    constants = {"GROUP_SIZE": size, "TOKENS_EACH": tokens_each}
+    for number, stage in enumerate(_PASSES):
+        step = Step(
+            "sampler",
+            ceil_div(logits.numel, size * tokens_each),
+            constants | {"STAGE": _STAGES.index(stage)},
+            pushed(tokens=logits.numel, pass_number=number),
+            inputs=inputs,
+            outputs={"work": work},
+            variant=stage,
+        )
+        builder.add(step)
+
+    token = builder.empty((1,), DType.INT64)
+    step = Step(
+        "sampler.draw",
+        1,
+        constants,
+        pushed(tokens=logits.numel, pass_number=len(_PASSES)),
+        inputs=inputs | {"work": work},
+        sink=sink_into(token, 0, is_float=False),
+    )
+    builder.add(step)
+    return token
