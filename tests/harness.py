@@ -46,9 +46,9 @@ def rand(*shape, dtype=torch.float32):
 class Recorder(TorchDispatchMode):
     """Tensors that are neither inputs nor results become constants."""
 
-    def __init__(self, inputs, half):
+    def __init__(self, inputs, half, fast=False):
         super().__init__()
-        self.graph, self.data, self.half = Graph(), {}, half
+        self.graph, self.data, self.half, self.fast = Graph(), {}, half, fast
         self.known, self.alive = {}, []
         self.graph.inputs = [self.define(tensor) for tensor in inputs]
 
@@ -103,7 +103,9 @@ class Recorder(TorchDispatchMode):
         )
         results = func(*args, **kwargs)
         outputs = tuple(self.define(tensor) for tensor in pytree.tree_leaves(results))
-        self.graph.nodes.append(Node(name, arguments, outputs, layer=name, half=self.half))
+        self.graph.nodes.append(
+            Node(name, arguments, outputs, layer=name, half=self.half, fast=self.fast)
+        )
         return results
 
     def decompose(self, func, name, args, kwargs):
@@ -123,9 +125,9 @@ class Recorder(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def record(function, inputs, half=False):
+def record(function, inputs, half=False, fast=False):
     """A delegate that computes `function`."""
-    with torch.inference_mode(), Recorder(inputs, half) as recorder:
+    with torch.inference_mode(), Recorder(inputs, half, fast) as recorder:
         results = pytree.tree_leaves(function(*inputs))
     recorder.graph.outputs = [recorder.index(result) for result in results]
     return Delegate(recorder.graph, Weights(open_device(), recorder.data))
@@ -143,12 +145,12 @@ def assert_matches(actual, expected, tolerance=None):
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
-def check(function, *inputs, half=False, tolerance=None):
+def check(function, *inputs, half=False, fast=False, tolerance=None):
     """Asserts that the GPU agrees with eager PyTorch. Returns the names of the kernels that ran."""
     with torch.no_grad():
         expected = pytree.tree_leaves(function(*[tensor.clone() for tensor in inputs]))
     arrays = [to_array(tensor).copy() for tensor in inputs]
-    delegate = record(function, inputs, half)
+    delegate = record(function, inputs, half, fast)
     if half and tolerance is None:
         tolerance = HALF_PRECISION_TOLERANCE
     for actual, wanted in zip(delegate.run(arrays), expected, strict=True):

@@ -31,7 +31,7 @@ def sample():
         ],
         nodes=[
             Node("aten.sym_size.int", (Ref(0), 0), (3,)),
-            Node("aten.example", EVERY_KIND, (4,), "block.0", "model.py:7", half=True),
+            Node("aten.example", EVERY_KIND, (4,), "block.0", "model.py:7", half=True, fast=True),
         ],
         inputs=[0],
         outputs=[4, 3],
@@ -83,6 +83,7 @@ def test_the_writer_and_the_reader_agree_with_the_schema(tmp_path):
         "layer": "block.0",
         "source": "model.py:7",
         "half": True,
+        "fast": True,
     }
     assert ", ".join(dtype.name for dtype in DType) in SCHEMA.read_text()
 

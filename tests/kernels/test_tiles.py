@@ -1,17 +1,23 @@
 """Every tile of the product and attention kernels runs, and is right at ragged edges."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
-from harness import check, rand, record
-from torch.nn.functional import conv2d, max_pool2d, scaled_dot_product_attention
+from harness import assert_matches, check, rand, record
+from torch.nn.functional import conv2d, linear, max_pool2d, scaled_dot_product_attention
+from torchao import quantization  # noqa: F401 (it defines the operators)
 
+from vkdelegate.format import tuning
+from vkdelegate.format.target import Target
 from vkdelegate.format.tuning import AttentionTile, Tuning
-from vkdelegate.kernels import launch, tiles
+from vkdelegate.kernels import attention, launch, tiles
 from vkdelegate.vk.device import open_device
 
-CASES = [(False, *each) for each in enumerate(Tuning.portable_tiles)]
+PORTABLE = {*tuning.LARGE_TILES, *tuning.MEDIUM_TILES, *tuning.SMALL_TILES, *tuning.UNSHARED_TILES}
+CASES = [(False, *each) for each in enumerate(sorted(PORTABLE))]
 CASES += [(True, *each) for each in enumerate(Tuning.cooperative_tiles)]
 
 
@@ -27,6 +33,36 @@ def test_product(request, retune, half, position, tile):
     kernels = check(lambda a, b: a @ (b if is_k_by_n else b.t()), rand(137, 552), b, half=half)
     name = f"gemm_{'cooperative' if half else 'portable'} {usable[0].m}x{usable[0].n}x{usable[0].k}"
     assert name + " split 2" * (splits - 1) in kernels
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"portable_tiles": tuning.UNSHARED_TILES[:1]},
+        {"portable_tiles": tuning.SMALL_TILES[:1], "shares_halves": True, "most_unrolled_depth": 4},
+    ],
+    ids=["unshared", "shared halves"],
+)
+def test_every_kind_of_operand_in_the_forms_for_small_devices(restrict, retune, changes):
+    restrict(fragment=None)
+    retune(splits=(2,), **changes)
+    codes = torch.randint(-128, 128, (42, 96), dtype=torch.int8)
+    scales = torch.rand(42, 3).half().float() / 64
+
+    def products(image, filters, a, b):
+        weights = torch.ops.torchao.dequantize_affine(
+            codes, [1, 32], scales, None, torch.int8, output_dtype=a.dtype
+        )
+        return conv2d(image, filters, padding=1), a @ b, linear(a, weights)
+
+    operands = rand(2, 12, 9, 7), rand(10, 12, 3, 3), rand(37, 96), rand(96, 44)
+    inputs = [each.half() for each in operands]
+    check(products, *inputs, half=True, tolerance=2e-3)
+    nodes = record(products, inputs, half=True).compute_graph([x.numpy() for x in inputs]).nodes
+    steps = [node.step for node in nodes if node.kernel.startswith("gemm_portable")]
+    form = "SHARES_HALVES" if "shares_halves" in changes else "UNSHARED"
+    assert [step.constants[form] for step in steps] == [True] * 3
+    assert any(step.shader.endswith(".packed") for step in steps)
 
 
 def test_a_deep_product_with_few_tiles_is_split(retune):
@@ -55,9 +91,33 @@ def test_cooperative_attention(restrict, retune, matrix_units, tile, conversions
     assert f"attention_cooperative{'.conversions' * conversions} {size}" in check_rising_attention()
 
 
-def test_portable_attention(restrict):
+@pytest.mark.parametrize(
+    "tile", dict.fromkeys(tuning.LARGE_ATTENTION_TILES + tuning.SMALL_ATTENTION_TILES), ids=str
+)
+def test_portable_attention(restrict, retune, tile):
     restrict(fragment=None)
-    assert "attention_portable 16x32" in check_rising_attention()
+    retune(portable_attention_tiles=(replace(tile, least_rows_per_core=0),))
+    if not attention.portable_tiling(open_device().target, 1, 150, 24, 24):
+        pytest.skip("the device cannot run this tile")
+    assert f"attention_portable {tile.queries}x{tile.keys}" in check_rising_attention()
+
+
+@pytest.mark.parametrize("tiles", [tuning.LARGE_ATTENTION_TILES, tuning.SMALL_ATTENTION_TILES])
+def test_some_attention_tile_suits_every_head_on_every_device(tiles):
+    target, widths = Target().with_tuning(portable_attention_tiles=tiles), range(1, 257, 5)
+    assert all(attention.portable_tiling(target, 1, 1, *each) for each in product(widths, widths))
+
+
+@pytest.mark.parametrize(("width", "value_width"), [(84, 100), (256, 12)])
+def test_portable_attention_hides_later_keys_in_ragged_slices(restrict, retune, width, value_width):
+    restrict(fragment=None)
+    retune(cores=1)
+    query, key, value = rand(1, 2, 150, width), rand(1, 2, 150, width), rand(1, 2, 150, value_width)
+    attend = partial(scaled_dot_product_attention, is_causal=True)
+    expected = attend(query, key, value)
+    key[:, :, 140, -1] = expected[:, :, 140:] = torch.nan
+    (found,) = record(attend, [query, key, value]).run([x.numpy() for x in (query, key, value)])
+    assert_matches(torch.from_numpy(found), expected)
 
 
 @pytest.mark.parametrize("keys", [512, 531])

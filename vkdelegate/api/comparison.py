@@ -20,6 +20,8 @@ def default_tolerance(graphs: Iterable[Graph]) -> float:
     for graph in graphs:
         types |= {value.dtype for value in graph.values}
         types |= {DType.FLOAT16 for node in graph.nodes if node.half}
+        # Rounding to int8 keeps about as many digits as bfloat16 does.
+        types |= {DType.BFLOAT16 for node in graph.nodes if node.fast}
     return 5e-2 if DType.BFLOAT16 in types else 2e-2 if DType.FLOAT16 in types else 1e-4
 
 

@@ -135,7 +135,8 @@ class GraphBuilder:
             for suffix, each in zip(suffixes, examples)
         )
         layer = calls.layer_of(node)[-_MAX_LABEL_LENGTH:]
-        self._graph.nodes.append(Node(op, args, outputs, layer, calls.source_of(node), half))
+        fast = half and self._partition.options.precision == "fast"
+        self._graph.nodes.append(Node(op, args, outputs, layer, calls.source_of(node), half, fast))
         self._unclaimed.update(outputs)
         return outputs
 

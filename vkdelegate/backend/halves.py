@@ -37,7 +37,7 @@ def half_nodes(partitions: Sequence[Partition]) -> set[Node]:
 
     Notes in each method's facts the layers that keep float32 because of its example inputs.
     """
-    outlines = {each: _outline(each) for each in partitions if each.options.precision == "fp16"}
+    outlines = {each: _outline(each) for each in partitions if each.options.uses_halves}
     choices = choose_halves([outline.evidence for outline in outlines.values()])
     halves: set[Node] = set()
     for (partition, outline), choice in zip(outlines.items(), choices):

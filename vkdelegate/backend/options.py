@@ -16,6 +16,7 @@ from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.quantization import SCHEMES
 from vkdelegate.errors import ExportError
 
+HALF_PRECISIONS = ("fp16", "fast")
 _META_KEY = "vkdelegate"
 
 
@@ -29,8 +30,10 @@ class Options:
     quantize: str | None = None
 
     def __post_init__(self) -> None:
-        if self.precision not in ("fp32", "fp16"):
-            raise ExportError(f"precision must be 'fp32' or 'fp16', not {self.precision!r}.")
+        if self.precision not in ("fp32", *HALF_PRECISIONS):
+            raise ExportError(
+                f"precision must be 'fast', 'fp32' or 'fp16', not {self.precision!r}."
+            )
         if self.quantize is not None and self.quantize not in SCHEMES:
             raise ExportError(f"quantize must be one of {SCHEMES}, not {self.quantize!r}.")
         name = self.external_weights
@@ -39,6 +42,10 @@ class Options:
                 f"external_weights must name a .ptd file without its folder or suffix, such as "
                 f"'weights', not {name!r}."
             )
+
+    @property
+    def uses_halves(self) -> bool:
+        return self.precision in HALF_PRECISIONS
 
     def to_specs(self) -> list[CompileSpec]:
         return [CompileSpec(key, json.dumps(value).encode()) for key, value in asdict(self).items()]

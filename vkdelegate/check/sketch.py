@@ -46,11 +46,11 @@ class Answer(NamedTuple):
 class Sketch:
     """Floats are given as float64, for exact answers, and reach the graph as float32.
 
-    With `half`, the graph is what `precision="fp16"` exports.
+    With `half`, the graph is what `precision="fp16"` exports, and with `fast` too, "fast".
     """
 
-    def __init__(self, half: bool = False) -> None:
-        self.half = half
+    def __init__(self, half: bool = False, fast: bool = False) -> None:
+        self.half, self.fast = half, fast
         self.graph = Graph()
         self.data: dict[str, memoryview] = {}
         self.inputs: list[Array] = []
@@ -89,7 +89,7 @@ class Sketch:
 
     def call_for_many(self, op: str, *arguments: Argument, gives: list[DType]) -> list[Ref]:
         outputs = tuple(self.graph.add_value(Value(op, dtype)) for dtype in gives)
-        self.graph.nodes.append(Node(op, arguments, outputs, half=self.half))
+        self.graph.nodes.append(Node(op, arguments, outputs, half=self.half, fast=self.fast))
         return list(map(Ref, outputs))
 
     def expect(self, result: Ref, expected: Array, tolerance: float | None = None) -> None:

@@ -17,6 +17,7 @@ Drawing = Callable[[Sketch], None]
 class Case:
     draw: Drawing
     half: bool = False
+    fast: bool = False
     tiled: bool = False  # whether it runs again with each tile of the target
     finite: bool = True  # whether its inputs are free of infinity and NaN, masks apart
     # Changes to the target, for a path that so small a graph would not take otherwise.
@@ -32,7 +33,7 @@ class Case:
         return self.draw.__name__.replace("_", " ") + " in fp16" * self.half
 
     def sketch(self) -> Sketch:
-        sketch = Sketch(self.half)
+        sketch = Sketch(self.half, self.fast)
         with np.errstate(all="ignore"):  # infinity and NaN are among the answers
             self.draw(sketch)
         return sketch

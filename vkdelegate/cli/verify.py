@@ -23,7 +23,7 @@ from vkdelegate.errors import Error, plain
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL.pt2")
     parser.add_argument("inputs", nargs="*", default=[], metavar="[NAME=]INPUT", help="as for run")
-    parser.add_argument("--precision", choices=["fp32", "fp16"], default="fp32")
+    parser.add_argument("--precision", choices=["fp32", "fp16", "fast"], default="fp32")
     parser.add_argument(
         "--keep-fp32", action="append", default=[], metavar="MODULE", help="a path or a class"
     )

@@ -53,6 +53,7 @@ class Lowering:
                 node.half,
                 wanted=tuple(uses[index] > 0 for index in node.outputs),
                 expendable=replaced.get(node.outputs[0]) if node.outputs else None,
+                fast=node.fast,
             )
             for node in self._graph.nodes
         ]

@@ -13,7 +13,13 @@ from typing import NamedTuple
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
 from vkdelegate.format.target import Features, Fragment, Quirk, Target
-from vkdelegate.format.tuning import ProductTile, Tuning
+from vkdelegate.format.tuning import (
+    SMALL_ATTENTION_TILES,
+    SMALL_DOT_TILES,
+    SMALL_TILES,
+    ProductTile,
+    Tuning,
+)
 
 _SOUND_MOLTENVK = 10300  # 1.3.0, as its `driverVersion`
 
@@ -47,9 +53,16 @@ _SMALL_TILES = (ProductTile(64, 32, 32, 16, 8), ProductTile(32, 32, 32, 16, 8))
 _MEDIUM_TILES = (ProductTile(128, 64, 16, 16, 8), *_SMALL_TILES)
 
 # Watchdogs allow about two seconds. A core that makes 50 GFLOP/s gets through this in 10 ms.
-_CAUTIOUS = Tuning(cores=4, portable_tiles=_SMALL_TILES, work_per_core_and_submission=0.5e9)
+_CAUTIOUS = Tuning(
+    cores=4,
+    portable_tiles=_SMALL_TILES,
+    half_tiles=SMALL_TILES,
+    dot_tiles=SMALL_DOT_TILES,
+    portable_attention_tiles=SMALL_ATTENTION_TILES,
+    work_per_core_and_submission=0.5e9,
+)
 # ggml met AMD's watchdog on small parts, and allows a core 0.5 GFLOP on GCN and 2 on RDNA.
-_RDNA = Tuning(cores=8, portable_tiles=_MEDIUM_TILES, work_per_core_and_submission=2e9)
+_RDNA = replace(_CAUTIOUS, cores=8, portable_tiles=_MEDIUM_TILES, work_per_core_and_submission=2e9)
 # An Xe core has 128 registers for each of 112 threads or more, and is about as fast as RDNA's.
 _XE = replace(_CAUTIOUS, cores=6, registers_per_core=114688, work_per_core_and_submission=2e9)
 

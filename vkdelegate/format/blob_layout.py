@@ -18,7 +18,7 @@ NO_SYMBOL = -1
 Kind = IntEnum("Kind", "NONE BOOL INT FLOAT TEXT DTYPE REF LIST", start=0)
 SymbolField = IntEnum("SymbolField", "NAME LOWER UPPER", start=0)
 ValueField = IntEnum("ValueField", "NAME DTYPE SHAPE ROLE DATA_KEY STORED", start=0)
-NodeField = IntEnum("NodeField", "OP ARGS TEXTS OUTPUTS LAYER SOURCE HALF", start=0)
+NodeField = IntEnum("NodeField", "OP ARGS TEXTS OUTPUTS LAYER SOURCE HALF FAST", start=0)
 GraphField = IntEnum("GraphField", "VALUES NODES INPUTS OUTPUTS UPDATES SYMBOLS", start=0)
 
 

@@ -99,6 +99,7 @@ def _node(table: Table) -> Node:
         layer=plain(table.string(NodeField.LAYER)),
         source=plain(table.string(NodeField.SOURCE)),
         half=table.scalar(NodeField.HALF, "?", False),
+        fast=table.scalar(NodeField.FAST, "?", False),
     )
 
 

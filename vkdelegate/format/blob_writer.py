@@ -68,6 +68,7 @@ def _node(out: FlatbufferWriter, node: Node) -> int:
             NodeField.LAYER: out.string(node.layer),
             NodeField.SOURCE: out.string(node.source),
             NodeField.HALF: Scalar("?", node.half),
+            NodeField.FAST: Scalar("?", node.fast),
         }
     )
 

@@ -80,6 +80,7 @@ class Node:
     layer: str = ""  # the path of the module that made the call
     source: str = ""  # its file and line
     half: bool = False  # float32 results may be stored, and products taken, as float16
+    fast: bool = False  # products may sum short runs in float16, or round rows to int8
 
     def inputs(self) -> Iterator[int]:
         return _references(self.args)

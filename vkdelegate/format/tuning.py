@@ -15,6 +15,8 @@ class ProductTile:
     workers_m: int
     workers_n: int
     workers_k: int = 1
+    # If not, each invocation reads its own operands. Then `k` is 4, and `n` is 4 * `workers_n`.
+    shared: bool = True
 
     @property
     def workers(self) -> int:
@@ -43,6 +45,71 @@ class AttentionTile:
     # What it takes to repay a tile this large.
     least_keys: int = 0
     least_rows_per_core: int = 0
+
+
+@dataclass(frozen=True)
+class PortableAttentionTile:
+    """A workgroup's queries, the keys of a step, and its grid of invocations over the scores."""
+
+    queries: int
+    keys: int
+    workers_m: int
+    workers_n: int
+    depth: int  # how much of each query and key is in shared memory at a time
+    widest_values: int = 256  # for the results to fit in registers
+    # What it takes to repay a tile this large.
+    least_rows_per_core: int = 0
+
+
+# Products without matrix units, by the sums that an invocation holds: up to 64, 32 and 16.
+LARGE_TILES = (
+    ProductTile(128, 128, 32, 16, 16),
+    ProductTile(128, 64, 16, 16, 8),
+    ProductTile(64, 32, 32, 16, 8),
+    ProductTile(32, 32, 32, 16, 8),
+)
+MEDIUM_TILES = (
+    ProductTile(128, 64, 16, 16, 16),
+    ProductTile(64, 64, 16, 8, 16),
+    ProductTile(32, 32, 32, 16, 8),
+)
+SMALL_TILES = (
+    ProductTile(64, 64, 16, 16, 16),
+    ProductTile(64, 32, 16, 16, 8),
+    ProductTile(32, 32, 16, 16, 8),
+)
+# For mobile GPUs whose shared memory is only their cache.
+UNSHARED_TILES = (
+    ProductTile(32, 32, 4, 8, 8, shared=False),
+    ProductTile(16, 32, 4, 8, 8, shared=False),
+)
+
+# For sums in float16, of which an invocation holds as many again. SMALL_TILES serve for those too.
+LARGE_HALF_TILES = (
+    ProductTile(128, 64, 64, 16, 8),
+    ProductTile(64, 32, 32, 16, 8),
+    ProductTile(32, 32, 32, 16, 8),
+)
+# For dot products of bytes, whose `k` is a multiple of 32.
+LARGE_DOT_TILES = (
+    ProductTile(128, 64, 128, 16, 8),
+    ProductTile(64, 64, 128, 8, 16),
+    ProductTile(32, 32, 128, 16, 8),
+)
+SMALL_DOT_TILES = (ProductTile(64, 64, 64, 16, 16), ProductTile(32, 32, 64, 16, 8))
+
+# Attention without matrix units. An invocation of a small tile holds at most 16 results.
+SMALL_ATTENTION_TILES = (
+    PortableAttentionTile(32, 32, 16, 8, 16, widest_values=64, least_rows_per_core=32),
+    PortableAttentionTile(16, 32, 16, 8, 32, widest_values=128),
+    PortableAttentionTile(8, 64, 8, 16, 16),
+)
+LARGE_ATTENTION_TILES = (
+    PortableAttentionTile(64, 128, 8, 16, 16, widest_values=128, least_rows_per_core=96),
+    PortableAttentionTile(32, 64, 16, 16, 64, least_rows_per_core=16),
+    PortableAttentionTile(16, 32, 16, 8, 64, widest_values=128),
+    PortableAttentionTile(8, 64, 8, 16, 16),
+)
 
 
 @dataclass(frozen=True)
@@ -75,12 +142,13 @@ class Tuning:
         ProductTile(32, 32, 256, 1, 1, 8),
         ProductTile(16, 32, 256, 1, 1, 8),
     )
-    portable_tiles: tuple[ProductTile, ...] = (
-        ProductTile(128, 128, 32, 16, 16),
-        ProductTile(128, 64, 16, 16, 8),
-        ProductTile(64, 32, 32, 16, 8),
-        ProductTile(32, 32, 32, 16, 8),
-    )
+    portable_tiles: tuple[ProductTile, ...] = LARGE_TILES
+    # Float16 operands stay so in shared memory: half the room and traffic, but more conversions.
+    shares_halves: bool = False
+    most_unrolled_depth: int = 64  # along K. Less of it leaves a compiler fewer loads to hoard.
+    # For precision="fast". Leave them empty where that arithmetic is no faster than float32.
+    half_tiles: tuple[ProductTile, ...] = LARGE_HALF_TILES
+    dot_tiles: tuple[ProductTile, ...] = LARGE_DOT_TILES
     cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
     portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
@@ -94,6 +162,7 @@ class Tuning:
         AttentionTile(2, 1, 2),
         AttentionTile(1, 1, 2),
     )
+    portable_attention_tiles: tuple[PortableAttentionTile, ...] = LARGE_ATTENTION_TILES
     keys_for_two_loops: int = 512  # enough to repay a second loop, for tiles that hide no key
     cached_keys_per_split: int = 1024  # what a workgroup gets through in the time of a dispatch
     most_cache_splits: int = 8

@@ -1,79 +1,125 @@
 #version 450
 #pragma variant PACKED
-// A tiled matrix product for any device. Each invocation keeps a block of sums in registers.
+// A tiled matrix product for any device. The HALF variants sum each step along K in float16.
+#ifdef PACKED_HALF
+#define PACKED
+#define HALF
+#endif
+#ifdef HALF
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#endif
 #include "lib/common.glsl"
+#include "lib/quads.glsl"
 #include "gemm/operands.glsl"
 
-#define Chunk vec4
+// A chunk is four elements as they are stored. It is decoded only once its load has had time.
+#define Chunk uvec4
 const uint CHUNK = 4;
-Chunk a_chunk(uint index) { return a_load4(index * CHUNK); }
+QUAD_FETCH(a)
+Chunk a_chunk(uint index) { return a_fetch4(index); }
+vec4 a_decoded(Chunk fetched) { return unpack_quad(fetched, a_type); }
 #ifdef PACKED
+#undef Chunk
+#define Chunk vec4
+#define b_chunk decoded_chunk
 #include "packed/loader.glsl"
+#undef b_chunk
+#undef Chunk
+#define Chunk uvec4
+Chunk b_chunk(uint index) {
+    uvec4 fetched = fetch_codes(index * CHUNK);
+    return Chunk(fetched.x, index * CHUNK * CODE_BITS % 32, fetched.zw);
+}
+vec4 b_decoded(Chunk fetched) { return decode_weights(fetched.x >> fetched.y, fetched); }
 #else
-Chunk b_chunk(uint index) { return b_load4(index * CHUNK); }
+QUAD_FETCH(b)
+Chunk b_chunk(uint index) { return b_fetch4(index); }
+vec4 b_decoded(Chunk fetched) { return unpack_quad(fetched, b_type); }
 #endif
 
 #include "gemm/tiles.glsl"
+#include "gemm/grid.glsl"
 
-// The invocations form a grid over the tile, and each takes every so-manyth row and quad.
-layout(constant_id = 10) const uint INVOCATIONS_N = 16;
-const uint INVOCATIONS_M = GROUP_SIZE / INVOCATIONS_N;
-const uint DOWN = TILE_M / INVOCATIONS_M, ACROSS = TILE_N / 4 / INVOCATIONS_N;
+// Shared memory holds halves. A is then stored as halves, and so is B unless it holds codes.
+layout(constant_id = 10) const bool SHARES_HALVES = false;
+// How many chunks along K are multiplied between two turns of a loop.
+layout(constant_id = 11) const uint UNROLLED = 1;
 
-// Both are laid out so that neighbouring invocations read neighbouring chunks.
-const uint A_PITCH = TILE_M + 1, B_PITCH = TILE_N + 1;
-shared vec4 a_tile[A_ROW_CHUNKS * A_PITCH];
-shared vec4 b_tile[A_ROW_CHUNKS * B_PITCH];
+// A's tile and then B's, each as one run for every chunk along K.
+const uint A_PITCH = TILE_M + 1, B_PITCH = TILE_N + 1, B_START = A_ROW_CHUNKS * A_PITCH;
+const uint SLOTS = UNSHARED ? 1 : B_START + A_ROW_CHUNKS * B_PITCH;
+shared vec4 floats[SHARES_HALVES ? 1 : SLOTS];
+shared uvec2 halves[SHARES_HALVES ? SLOTS : 1];
 
-vec4 sums[DOWN * ACROSS];
-uint m = invocation_index() / INVOCATIONS_N, n = invocation_index() % INVOCATIONS_N;
-
+uint a_slot(uint depth, uint row) { return depth * A_PITCH + row; }
 // B is held as 4 by 4 blocks, each of four chunks that run along K, or along N.
-uint b_slot(uint depth_block, uint column_block, uint chunk) {
-    return depth_block * B_PITCH + chunk * (TILE_N / 4) + column_block;
+uint b_slot(uint depth, uint quad, uint chunk) { return B_START + depth * B_PITCH + column_slot(quad, chunk); }
+
+void share(uint slot, Chunk fetched, vec4 values, uint type) {
+    if (!SHARES_HALVES) floats[slot] = values;
+    else halves[slot] = type == FLOAT16 ? fetched.xy : uvec2(pack_pair(values.xy, FLOAT16), pack_pair(values.zw, FLOAT16));
 }
+
+vec4 shared_quad(uint slot) { return SHARES_HALVES ? unpack_quad(halves[slot].xyxy, FLOAT16) : floats[slot]; }
 
 void share_step() {
     [[unroll]] for (uint i = 0; i < A_LOADS; i++) {
-        if (moves_a(i)) a_tile[a_place(i).y * A_PITCH + a_place(i).x] = a_fetched[i];
+        if (moves_a(i)) share(a_slot(a_place(i).y, a_place(i).x), a_fetched[i], a_decoded(a_fetched[i]), a_type);
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         uint row = b_place(i).x, chunk = b_place(i).y;
-        if (moves_b(i)) b_tile[B_IS_K_BY_N ? b_slot(row / 4, chunk, row % 4) : b_slot(chunk, row / 4, row % 4)] = b_fetched[i];
+        uint slot = B_IS_K_BY_N ? b_slot(row / 4, chunk, row % 4) : b_slot(chunk, row / 4, row % 4);
+        if (moves_b(i)) share(slot, b_fetched[i], b_decoded(b_fetched[i]), b_type);
     }
 }
 
-void multiply_step() {
-    [[unroll]] for (uint depth = 0; depth < A_ROW_CHUNKS; depth++) {
-        mat4 blocks[ACROSS];
-        [[unroll]] for (uint j = 0; j < ACROSS; j++) {
-            [[unroll]] for (uint c = 0; c < 4; c++) blocks[j][c] = b_tile[b_slot(depth, j * INVOCATIONS_N + n, c)];
-            if (!B_IS_K_BY_N) blocks[j] = transpose(blocks[j]);
+void multiply_floats(uint depth) {
+    mat4 blocks[ACROSS];
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+        [[unroll]] for (uint c = 0; c < 4; c++) {
+            blocks[j][c] = UNSHARED ? b_decoded(b_fetched[c % B_LOADS]) : shared_quad(b_slot(depth, own_quad(j), c));
         }
-        [[unroll]] for (uint i = 0; i < DOWN; i++) {
-            vec4 left = a_tile[depth * A_PITCH + i * INVOCATIONS_M + m];
-            [[unroll]] for (uint c = 0; c < 4; c++) {
-                [[unroll]] for (uint j = 0; j < ACROSS; j++) {
-                    sums[i * ACROSS + j] = fma(vec4(left[c]), blocks[j][c], sums[i * ACROSS + j]);
-                }
+        if (!B_IS_K_BY_N) blocks[j] = transpose(blocks[j]);
+    }
+    [[unroll]] for (uint i = 0; i < DOWN; i++) {
+        vec4 left = UNSHARED ? a_decoded(a_fetched[i % A_LOADS]) : shared_quad(a_slot(depth, own_row(i)));
+        [[unroll]] for (uint c = 0; c < 4; c++) {
+            [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+                sums[i * ACROSS + j] = fma(vec4(left[c]), blocks[j][c], sums[i * ACROSS + j]);
             }
         }
     }
 }
 
-void emit_quad(uint tile_row, uint tile_column, vec4 values) {
-    uint row = first_m + tile_row, column = first_n + tile_column;
-    if (row < p.m && column < p.n) emit4(first_sink_row + row, column, p.n, values);
+#ifdef HALF
+#include "gemm/half_sums.glsl"
+#else
+
+void multiply_step() {
+    [[dont_unroll]] for (uint first = 0; first < A_ROW_CHUNKS; first += UNROLLED) {
+        [[unroll]] for (uint depth = 0; depth < UNROLLED; depth++) multiply_floats(first + depth);
+    }
 }
 
-void run() {
-    if (!locate_tile()) return;
-    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = vec4(0);
-    multiply_steps();
-
-    // The sums shift through the first row, so that the epilogue's code exists only once a quad.
-    [[dont_unroll]] for (uint i = 0; i < DOWN; i++) {
-        [[unroll]] for (uint j = 0; j < ACROSS; j++) emit_quad(i * INVOCATIONS_M + m, (j * INVOCATIONS_N + n) * 4, sums[j]);
-        [[unroll]] for (uint j = ACROSS; j < DOWN * ACROSS; j++) sums[j - ACROSS] = sums[j];
+void multiply_all() {
+    if (!UNSHARED) {
+        multiply_steps();
+        return;
     }
+    // Nothing is fetched ahead: these tiles are for devices with few registers.
+    fetch_step(true);
+    multiply_floats(0);
+    [[dont_unroll]] while (step_k > first_k) {
+        step_back(true);
+        fetch_step(false);
+        multiply_floats(0);
+    }
+}
+
+#endif
+
+void run() {
+    if (!start_tile()) return;
+    multiply_all();
+    emit_tile();
 }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vkdelegate.backend import operators
+from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import Layer, last_logits, unsupported
 from vkdelegate.huggingface.modules import copy_sharing_tensors
@@ -48,7 +49,8 @@ def export_causal_lm(
         model = copy_sharing_tensors(model).eval()
         _settle_rotary_embeddings(model)
         layout = cache_layout(model, context)
-        decoder = Decoder(model, layout, context, torch.float16 if precision == "fp16" else None)
+        cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
+        decoder = Decoder(model, layout, context, cache_dtype)
         example = example_tokens(model, min(_EXAMPLE_TOKENS, context)), torch.tensor([0])
         length = torch.export.Dim("tokens", min=1, max=context)
         methods = {"forward": trace(decoder, example, None, ({1: length}, None), strict=False)}

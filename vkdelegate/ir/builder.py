@@ -41,6 +41,7 @@ class CallContext:
     half: bool = False  # float32 results may be stored, and products taken, as float16
     wanted: tuple[bool, ...] = (True,) * 4  # which of its results are read
     expendable: Tensor | None = None  # state that only this call reads, and that it replaces
+    fast: bool = False  # products may sum short runs in float16, or round rows to int8
 
 
 @dataclass

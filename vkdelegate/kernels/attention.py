@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import astuple
+from math import gcd
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Features, Target
-from vkdelegate.format.tuning import AttentionTile
+from vkdelegate.format.tuning import AttentionTile, PortableAttentionTile
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import Expr
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
-from vkdelegate.kernels.launch import dividends_below
+from vkdelegate.kernels.launch import dividends_below, power_of_two_below
 from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_aligned_rows
 
 _WIDEST_HEAD = 256
 _OWN_BINDINGS = 4
 _VARIANTS = (("TWO_LOOPS", "long"), ("CACHED", "cached"))
-_PORTABLE = {"GROUP_SIZE": 128, "TILE_QUERIES": 16, "TILE_KEYS": 32}
 
 
 def flash_attention(
@@ -71,10 +71,15 @@ def flash_attention(
         if constants := next(filter(None, options), None):
             constants["TWO_LOOPS"] = keys >= builder.tuning.keys_for_two_loops and not window
     half = constants is not None
+    constants = constants or portable_tiling(
+        builder.target, batches * heads, queries, query.shape[3], width
+    )
+    if constants is None:
+        return None
     query, key, value = (
         with_aligned_rows(builder, each, 8 if half else 4, half) for each in (query, key, value)
     )
-    constants = (constants or _PORTABLE) | {
+    constants |= {
         "KEY_WIDTH": key.shape[3],
         "VALUE_WIDTH": value.shape[3],
         "RESULT_WIDTH": width,
@@ -139,3 +144,41 @@ def _cooperative_constants(
     if 16 * chunks > features.max_shared_bytes or size > features.max_invocations:
         return None
     return {"GROUP_SIZE": size, "TILE_QUERIES": rows, "TILE_KEYS": keys, "DOWN": tile.queries}
+
+
+def portable_tiling(
+    target: Target, matrices: int, queries: int, key_width: int, value_width: int
+) -> dict[str, int] | None:
+    """The constants of the first tile that suits."""
+    options = (
+        _portable_constants(tile, target, ceil_div(key_width, 4), ceil_div(value_width, 4))
+        for tile in target.tuning.portable_attention_tiles
+        if value_width <= tile.widest_values
+        and matrices * queries // target.tuning.cores >= tile.least_rows_per_core
+        and (2 * queries > tile.queries or not tile.least_rows_per_core)
+    )
+    return next(filter(None, options), None)
+
+
+def _portable_constants(
+    tile: PortableAttentionTile, target: Target, key_quads: int, value_quads: int
+) -> dict[str, int] | None:
+    size, features = tile.workers_m * tile.workers_n, target.features
+    quads = ceil_div(key_quads, ceil_div(key_quads, tile.depth // 4))  # in slices of equal size
+    # Values take about as much room as keys.
+    value_keys = gcd(tile.keys, max(power_of_two_below(tile.keys * quads // value_quads), 4))
+    slots = max(quads, tile.keys // 4) * (tile.queries + 2)
+    slots += max(quads * (tile.keys + 2), value_keys * value_quads)
+    shared_bytes = 16 * slots + 4 * tile.queries * (tile.workers_n + 1)
+    spare = tile.queries % tile.workers_m, tile.keys % (4 * tile.workers_n), tile.workers_m % 2
+    if any(spare) or shared_bytes > features.max_shared_bytes or size > features.max_invocations:
+        return None
+    return {
+        "GROUP_SIZE": size,
+        "TILE_QUERIES": tile.queries,
+        "TILE_KEYS": tile.keys,
+        "TEAM": tile.workers_n,
+        "SLICE": quads,
+        "VALUE_KEYS": value_keys,
+        "UNROLLED": gcd(tile.depth // 4, max(target.tuning.most_unrolled_depth // 4, 1)),
+    }

@@ -22,14 +22,17 @@ from vkdelegate.kernels.launch import (
 )
 from vkdelegate.kernels.operands import (
     dense_with_aligned_rows,
+    is_half,
     is_ready,
     multiplies_in_half,
     row_strides,
     with_aligned_rows,
 )
+from vkdelegate.kernels.tiles import Arithmetic
 from vkdelegate.kernels.window import Window, image_pieces, image_sizes
 
 MATVEC_ROWS = 4  # up to this many rows, a product is bound by reading B
+_SHADERS = {Arithmetic.HALVES: "gemm_portable.half", Arithmetic.BYTES: "gemm_dot"}
 
 
 def multiply(builder: Builder, a: Tensor, b: Tensor, result: Tensor) -> None:
@@ -134,9 +137,18 @@ def multiply_decoding(
     result: Tensor,
     half: bool,
     decoding: Callable[[Step], Step],
+    arithmetic: Arithmetic,
 ) -> None:
     """`result = a @ codes.T`, by the launch that `decoding` makes of the plain one."""
-    _gemm(builder, a, codes, result, a.shape[3], half, False, {}, image_sizes((), ()), decoding)
+    sizes = image_sizes((), ())
+    _gemm(builder, a, codes, result, a.shape[3], half, False, {}, sizes, decoding, arithmetic)
+
+
+def float_arithmetic(builder: Builder, are_halves: bool, b_is_k_by_n: bool = False) -> Arithmetic:
+    """The fastest that the call allows and the device has."""
+    if not are_halves:
+        return Arithmetic.FLOATS
+    return Arithmetic.WIDENED_HALVES
 
 
 def _gemm(
@@ -150,10 +162,13 @@ def _gemm(
     constants: dict[str, int],
     sizes: list[PushConstantDataInfo],
     adapt: Callable[[Step], Step] = lambda step: step,
+    arithmetic: Arithmetic | None = None,
 ) -> None:
     outer, inner, m, n = result.shape
+    arithmetic = arithmetic or float_arithmetic(builder, is_half(a) and is_half(b), b_is_k_by_n)
+    kind = builder.target, cooperative, b_is_k_by_n, arithmetic
     problem = tiles.Problem(outer * inner, m, n, depth)
-    tile, splits = tiles.choose(problem, builder.target, cooperative, b_is_k_by_n)
+    tile, splits = tiles.choose(problem, *kind)
     split_length = round_up(ceil_div(depth, splits), tile.k)
     splits = ceil_div(depth, split_length)
     target = result if splits == 1 else builder.empty((splits, *result.shape), DType.FLOAT32)
@@ -165,12 +180,9 @@ def _gemm(
         "convolution" * bool(constants),
         f"split {splits}" * (splits > 1),
     ]
-    groups, tiling = (
-        problem.tile_count(tile) * splits,
-        tiles.candidates(builder.target, cooperative, b_is_k_by_n)[tile],
-    )
+    groups, tiling = problem.tile_count(tile) * splits, tiles.candidates(*kind)[tile]
     step = Step(
-        "gemm_cooperative" if cooperative else "gemm_portable",
+        "gemm_cooperative" if cooperative else _SHADERS.get(arithmetic, "gemm_portable"),
         groups,
         tiling | constants | dividends_below(max(groups, m if constants else 0)),
         [*push, row_strides("a", a), row_strides("b", b), *sizes],

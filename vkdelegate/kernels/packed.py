@@ -9,10 +9,20 @@ from vkdelegate.ir.builder import Builder, halves
 from vkdelegate.ir.expr import Expr
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
-from vkdelegate.ir.tensor import Tensor
-from vkdelegate.kernels import gemm
-from vkdelegate.kernels.operands import with_aligned_rows
+from vkdelegate.ir.tensor import Tensor, ceil_div
+from vkdelegate.kernels import gemm, tiles
+from vkdelegate.kernels.operands import is_half, with_aligned_rows
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, project
+from vkdelegate.kernels.tiles import DOT_BLOCK, Arithmetic
+
+_QUANTIZING_GROUP = 128
+_BUFFERS_FOR_DOTS = 6  # two for each operand, the result and the fault flag
+_DECODING = {
+    "gemm_cooperative": "gemm_cooperative.packed",
+    "gemm_portable": "gemm_portable.packed",
+    "gemm_portable.half": "gemm_portable.packed_half",
+    "gemm_dot": "gemm_dot",
+}
 
 
 def multiply(builder: Builder, rows: Tensor, matrix: Matrix, half: bool) -> Tensor:
@@ -48,18 +58,55 @@ def _launch(
         return
     codes = matrix.codes
     pitch = codes.strides[0] * codes.storage.dtype.bits // matrix.format.bits
+    inputs = {"scales": matrix.scales_to_bind}
+    if not half and _takes_dots(builder, matrix):
+        arithmetic = Arithmetic.BYTES
+        rows, inputs["a_factors"] = _quantized(builder, rows, matrix.format)
+    else:
+        may_round = builder.context.half and matrix.format is not DType.FLOAT4_E2M1
+        arithmetic = gemm.float_arithmetic(builder, may_round and is_half(rows))
 
     def decoding(step: Step) -> Step:
         others = [info for info in step.push if info.name != "b_strides"]
         return replace(
             step,
-            shader=f"{step.shader}.packed",
+            shader=_DECODING[step.shader],
             constants=step.constants | matrix.constants,
             push=others + pushed(b_strides=(0, 0, pitch)),
-            inputs=step.inputs | {"scales": matrix.scales_to_bind},
+            inputs=step.inputs | inputs,
             source=None if shift is None else builder.source(shift, (), 0, reserved=4),
             variant=f"{step.variant} {matrix.format}",
         )
 
     a, b, target = (each.expand((1, 1, *each.shape)) for each in (rows, codes, result))
-    gemm.multiply_decoding(builder, a, b, target, half, decoding)
+    gemm.multiply_decoding(builder, a, b, target, half, decoding, arithmetic)
+
+
+def _takes_dots(builder: Builder, matrix: Matrix) -> bool:
+    features, codes = builder.features, matrix.codes
+    lengths = matrix.depth, matrix.constants["SCALE_GROUP"], codes.offset, codes.strides[0]
+    return (
+        builder.context.fast
+        and features.packed_dot
+        and features.max_buffers >= _BUFFERS_FOR_DOTS
+        and matrix.format is not DType.FLOAT4_E2M1
+        and all(length % DOT_BLOCK == 0 for length in lengths)
+        and bool(tiles.candidates(builder.target, False, False, Arithmetic.BYTES))
+    )
+
+
+def _quantized(builder: Builder, rows: Tensor, weights: DType) -> tuple[Tensor, Tensor]:
+    """The int8 codes of `rows`, and each block's scale and sum."""
+    count, blocks = rows.shape[0], rows.shape[1] // DOT_BLOCK
+    codes = builder.empty(rows.shape, DType.INT8)
+    factors = builder.empty((count, blocks, 2), DType.FLOAT32)
+    step = Step(
+        "quantize_rows",
+        ceil_div(count * blocks, _QUANTIZING_GROUP),
+        {"GROUP_SIZE": _QUANTIZING_GROUP, "EVENS_FIRST": weights is DType.INT4},
+        pushed(rows=count, blocks=blocks),
+        outputs={"codes": codes, "factors": factors},
+        source=builder.source(rows, rows.shape, 1, reserved=2),
+    )
+    builder.add(step)
+    return codes, factors

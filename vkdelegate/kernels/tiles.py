@@ -1,15 +1,35 @@
-"""The tiles of the two matrix-product kernels, and the choice among them."""
+"""The tiles of the matrix-product kernels, and the choice among them."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache
+from math import gcd
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.target import Features, Target
-from vkdelegate.format.tuning import ProductTile
+from vkdelegate.format.tuning import ProductTile, Tuning
 from vkdelegate.ir.tensor import ceil_div
+
+DOT_BLOCK = 32  # how many elements of a quantized row share a scale
+_SPARE_BYTES = (
+    64  # of shared memory: a flag, and the arrays of one element that a shader does not use
+)
+
+
+class Arithmetic(Enum):
+    """How a product runs without matrix units."""
+
+    FLOATS = auto()
+    WIDENED_HALVES = auto()  # in float32 too, but the operands are float16
+    HALVES = auto()
+    BYTES = auto()
+
+    def tiles(self, tuning: Tuning) -> tuple[ProductTile, ...]:
+        own = {Arithmetic.HALVES: tuning.half_tiles, Arithmetic.BYTES: tuning.dot_tiles}
+        return own.get(self, tuning.portable_tiles)
 
 
 class Problem(NamedTuple):
@@ -49,28 +69,49 @@ def cooperative_constants(
     }
 
 
-def portable_constants(tile: ProductTile, features: Features) -> dict[str, int] | None:
-    shared_bytes = 4 * tile.k * (tile.m + tile.n + 2)
-    if tile.workers > features.max_invocations or shared_bytes > features.max_shared_bytes:
+def portable_constants(
+    tile: ProductTile, target: Target, arithmetic: Arithmetic
+) -> dict[str, int] | None:
+    features, tuning = target.features, target.tuning
+    constants = {"GROUP_SIZE": tile.workers, "GRID_N": tile.workers_n}
+    is_even = tile.m % tile.workers_m == tile.n % (4 * tile.workers_n) == tile.workers_m % 2 == 0
+    if not is_even or tile.workers_k > 1 or tile.workers > features.max_invocations:
         return None
-    return {"GROUP_SIZE": tile.workers, "INVOCATIONS_N": tile.workers_n}
+    if not tile.shared:
+        is_float = arithmetic in (Arithmetic.FLOATS, Arithmetic.WIDENED_HALVES)
+        is_one_block = (tile.k, tile.n) == (4, 4 * tile.workers_n)
+        return constants | {"UNSHARED": True} if is_float and is_one_block else None
+    if arithmetic is Arithmetic.BYTES:
+        shared_bytes = tile.k // DOT_BLOCK * (tile.m + tile.n + 1) * (DOT_BLOCK + 8)
+    else:
+        halves = arithmetic is Arithmetic.HALVES or (
+            arithmetic is Arithmetic.WIDENED_HALVES and tuning.shares_halves
+        )
+        shared_bytes = (2 if halves else 4) * tile.k * (tile.m + tile.n + 2)
+        unrolled = gcd(tile.k // 4, max(tuning.most_unrolled_depth // 4, 1))
+        constants |= {"SHARES_HALVES": halves, "UNROLLED": unrolled}
+    return constants if shared_bytes + _SPARE_BYTES <= features.max_shared_bytes else None
 
 
 @lru_cache(maxsize=256)
 def candidates(
-    target: Target, cooperative: bool, b_is_k_by_n: bool
+    target: Target,
+    cooperative: bool,
+    b_is_k_by_n: bool,
+    arithmetic: Arithmetic = Arithmetic.FLOATS,
 ) -> dict[ProductTile, dict[str, int]]:
     """The tiles that the device can run, each with its specialization constants."""
     features, tuning, found = target.features, target.tuning, {}
-    for tile in tuning.cooperative_tiles if cooperative else tuning.portable_tiles:
+    chunk = 8 if cooperative else DOT_BLOCK if arithmetic is Arithmetic.BYTES else 4
+    for tile in tuning.cooperative_tiles if cooperative else arithmetic.tiles(tuning):
         if cooperative and (unit := features.fragment):
             m, n, k = tile.m * unit.m // 16, tile.n * unit.n // 16, tile.k * unit.k // 16
             scaled = replace(tile, m=m, n=n, k=k)
             constants = cooperative_constants(scaled, features, b_is_k_by_n)
         else:
-            scaled, constants = tile, portable_constants(tile, features)
-        row_chunks = max(scaled.k, scaled.n * b_is_k_by_n) // (8 if cooperative else 4)
-        if constants and constants["GROUP_SIZE"] >= row_chunks:
+            scaled, constants = tile, portable_constants(tile, target, arithmetic)
+        row_chunks = max(scaled.k, scaled.n * b_is_k_by_n) // chunk
+        if constants and scaled.k % chunk == 0 and constants["GROUP_SIZE"] % row_chunks == 0:
             sizes = {"TILE_M": scaled.m, "TILE_N": scaled.n, "TILE_K": scaled.k}
             found[scaled] = constants | sizes | {"B_IS_K_BY_N": b_is_k_by_n}
     return found
@@ -78,13 +119,17 @@ def candidates(
 
 @lru_cache(maxsize=4096)
 def choose(
-    problem: Problem, target: Target, cooperative: bool, b_is_k_by_n: bool
+    problem: Problem,
+    target: Target,
+    cooperative: bool,
+    b_is_k_by_n: bool,
+    arithmetic: Arithmetic = Arithmetic.FLOATS,
 ) -> tuple[ProductTile, int]:
     """The tile, and into how many parts to split K, that should finish first."""
     tuning = target.tuning
     options = [
         (tile, splits)
-        for tile in candidates(target, cooperative, b_is_k_by_n)
+        for tile in candidates(target, cooperative, b_is_k_by_n, arithmetic)
         for splits in tuning.splits
         if splits == tuning.splits[0]
         or (splits * tile.k <= problem.k and splits * problem.tile_count(tile) <= 4 * tuning.cores)

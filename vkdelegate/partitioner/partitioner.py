@@ -40,9 +40,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
 
     Args:
         precision: "fp32" computes in the model's own types. "fp16" stores weights and ordinary
-            activations as float16, and still takes and returns float32.
+            activations as float16, and still takes and returns float32. "fast" also allows
+            coarser and faster products on GPUs without matrix units.
         quantize: "int8", "int4" or "mxfp4" stores the weights of linear layers and embeddings so.
-        keep_fp32: Modules that "fp16" and `quantize` leave alone, by path or by class.
+        keep_fp32: Modules that `precision` and `quantize` leave alone, by path or by class.
         allow: If given, only these operators go to the GPU: names such as "mm" or
             "aten.add.Tensor", or objects from `torch.ops`.
         block: Operators that stay on the CPU.
@@ -81,7 +82,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         program = preparation.decompose(exported_program, self._selects)
         split_complex(program)
         widen_number_arithmetic(program)
-        if self._options.precision == "fp16":  # later steps see neither weights nor examples
+        if self._options.uses_halves:  # later steps see neither weights nor examples
             failure = mark_large_values(program, exported_program.example_inputs)
             self.report.untried += [failure] if failure else []
         preparation.separate_outputs(program)
@@ -140,7 +141,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             and node not in grouping.groups
             and (node.users or spec.target in grouping.updates)
         }
-        if self._options.precision == "fp16":
+        if self._options.uses_halves:
             self._read_marks(program, facts)
             if grouping.on_cpu or program.graph_signature.user_inputs_to_mutate:
                 survey_method(program, facts)

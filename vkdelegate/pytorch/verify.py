@@ -70,7 +70,7 @@ def verify(
         model: A module or an `ExportedProgram`. Its buffers are left as they are.
         inputs, kwargs: The arguments. By default, an `ExportedProgram`'s own examples.
         tolerance: As a share of each result's largest magnitude. By default 1e-4, or 2e-2 with
-            float16 and 5e-2 with bfloat16. Integers must be equal.
+            float16 and 5e-2 with bfloat16 or precision="fast". Integers must be equal.
         device: As for `load`.
         options: As for `export`, such as `precision` and `keep_fp32`.
     """

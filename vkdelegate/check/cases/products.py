@@ -19,6 +19,14 @@ def linear(s: Sketch) -> None:
     s.expect(result, x @ weight.T + bias)
 
 
+@case(tiled=True, tuning=UNSPLIT, half=True, fast=True)
+def fast_linear(s: Sketch) -> None:
+    x, weight = s.floats(137, 552), s.floats(136, 552)
+    x[3, :4], weight[:, :4] = (6e4, 6e4, -6e4, -6e4), 2  # so one tile is done again in float32
+    halves = s.call("aten.neg", s.input(-x))
+    s.expect(s.call("aten.linear", halves, s.weight(weight), None), x @ weight.T)
+
+
 @case(tiled=True, tuning={"splits": (2,)})
 @case(tiled=True, tuning={"splits": (2,)}, half=True)
 def split_batched_product(s: Sketch) -> None:

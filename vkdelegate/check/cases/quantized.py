@@ -22,7 +22,11 @@ def quantized_linear(s: Sketch, rows: int, stored: DType, with_zeros: bool = Fal
     types = DType.INT8, -limit, limit - 1, DType.FLOAT32
     weight = s.call("torchao.dequantize_affine", given, (1, GROUP), *parameters, *types)
     exact = (codes.astype(np.float64) - zeros.repeat(GROUP, 1)) * scales.repeat(GROUP, 1)
-    s.expect(s.call("aten.linear", s.input(x), weight, None), x @ exact.T)
+    if s.fast:  # rows that rounding to int8 leaves as they are, stored as halves
+        x = s.integers(-127, 128, rows, DEPTH) / 64
+        x[:, ::GROUP] = 127 / 64
+    left = s.call("aten.neg", s.input(-x)) if s.fast else s.input(x)
+    s.expect(s.call("aten.linear", left, weight, None), x @ exact.T)
 
 
 @case(tiled=True, tuning={"splits": (1,)})
@@ -34,6 +38,17 @@ def int4_product(s: Sketch) -> None:
 @case(tuning={"splits": (1,)})
 @case(tuning={"splits": (1,)}, half=True)
 def int8_product(s: Sketch) -> None:
+    quantized_linear(s, 37, DType.INT8, with_zeros=True)
+
+
+@case(tiled=True, tuning={"splits": (1,)}, half=True, fast=True)
+@case(tuning={"splits": (1,), "dot_tiles": ()}, half=True, fast=True)
+def fast_int4_product(s: Sketch) -> None:
+    quantized_linear(s, 137, DType.INT4)
+
+
+@case(tuning={"splits": (1,)}, half=True, fast=True)
+def fast_int8_product(s: Sketch) -> None:
     quantized_linear(s, 37, DType.INT8, with_zeros=True)
 
 

@@ -1,10 +1,15 @@
-// What both matrix-product kernels share: which tile a workgroup has, and fetching its operands.
+// What the matrix-product kernels share: which tile a workgroup has, and fetching its operands.
 // A is M by K, or an image whose windows are the rows. B is N by K, or K by N. Rows are contiguous
 // and move in chunks of CHUNK elements, which is what addresses count here. The includer defines
 // CHUNK, `Chunk`, `a_chunk` and `b_chunk`. The sink is [split, batch, M] by N.
 
 #include "chain/chain.glsl"
+#include "lib/grid.glsl"
 #include "lib/window.glsl"
+
+#ifndef NO_CHUNK
+#define NO_CHUNK Chunk(0)
+#endif
 
 layout(constant_id = 0) const uint TILE_M = 64;
 layout(constant_id = 1) const uint TILE_N = 64;
@@ -12,12 +17,18 @@ layout(constant_id = 2) const uint TILE_K = 32;
 layout(constant_id = 3) const bool B_IS_K_BY_N = false;
 // The length of one tap's run along K in a convolution, or 0 in a plain product.
 layout(constant_id = 4) const uint CHANNELS = 0;
+// Without matrix units, the width of the grid of invocations. See grid.glsl.
+layout(constant_id = 5) const uint GRID_N = 16;
+// Each invocation then fetches all that it multiplies: one chunk of its rows, and a 4 by 4 block of B.
+layout(constant_id = 6) const bool UNSHARED = false;
 
 const uint A_ROW_CHUNKS = TILE_K / CHUNK;
 const uint B_ROW_CHUNKS = (B_IS_K_BY_N ? TILE_N : TILE_K) / CHUNK;
 const uint B_ROWS = B_IS_K_BY_N ? TILE_K : TILE_N;
-const uint A_LOADS = (TILE_M * A_ROW_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
-const uint B_LOADS = (B_ROWS * B_ROW_CHUNKS + GROUP_SIZE - 1) / GROUP_SIZE;
+const uint GRID_M = GROUP_SIZE / GRID_N;
+// How many rows lie between an invocation's loads.
+const uint A_GAP = UNSHARED ? GRID_M : GROUP_SIZE / A_ROW_CHUNKS, B_GAP = UNSHARED ? 1 : GROUP_SIZE / B_ROW_CHUNKS;
+const uint A_LOADS = (TILE_M + A_GAP - 1) / A_GAP, B_LOADS = UNSHARED ? 4 : (B_ROWS + B_GAP - 1) / B_GAP;
 const uint BAND = 16;
 
 // Where an invocation reads an operand. Its loads are `gap` apart, and none goes beyond `last`: rows
@@ -38,10 +49,15 @@ uvec2 place(uint load, uint row_chunks) {
     return uvec2(row + load * (GROUP_SIZE / row_chunks), invocation_index() % row_chunks);
 }
 
-uvec2 a_place(uint load) { return place(load, A_ROW_CHUNKS); }
-uvec2 b_place(uint load) { return place(load, B_ROW_CHUNKS); }
-bool moves_a(uint load) { return has_turn(load, TILE_M * A_ROW_CHUNKS); }
-bool moves_b(uint load) { return has_turn(load, B_ROWS * B_ROW_CHUNKS); }
+uvec2 a_place(uint load) { return UNSHARED ? uvec2(grid_place(GRID_N).x + load * A_GAP, 0) : place(load, A_ROW_CHUNKS); }
+
+uvec2 b_place(uint load) {
+    if (!UNSHARED) return place(load, B_ROW_CHUNKS);
+    return B_IS_K_BY_N ? uvec2(load, grid_place(GRID_N).y) : uvec2(grid_place(GRID_N).y * 4 + load, 0);
+}
+
+bool moves_a(uint load) { return UNSHARED || has_turn(load, TILE_M * A_ROW_CHUNKS); }
+bool moves_b(uint load) { return UNSHARED || has_turn(load, B_ROWS * B_ROW_CHUNKS); }
 
 // Groups walk along the longer side in bands, so that those that run together share both operands.
 uvec2 tile_at(uint index, uint short_side, uint long_side) {
@@ -50,9 +66,9 @@ uvec2 tile_at(uint index, uint short_side, uint long_side) {
     return uvec2(first + within - along * width, along);
 }
 
-Cursor cursor_at(uint start, uint stride, uvec2 first, uint rows, uint row_chunks) {
+Cursor cursor_at(uint start, uint stride, uvec2 first, uint rows, uint gap) {
     uint column = start / CHUNK + first.y, pitch = stride / CHUNK;
-    return Cursor(column + first.x * pitch, GROUP_SIZE / row_chunks * pitch, column + (rows - 1) * pitch);
+    return Cursor(column + first.x * pitch, gap * pitch, column + (rows - 1) * pitch);
 }
 
 // Returns false in a spare workgroup.
@@ -75,7 +91,7 @@ bool locate_tile() {
 
     uint a_start = p.a_offset + outer * p.a_strides[0] + inner * p.a_strides[1];
     if (CHANNELS == 0) {
-        a_cursor = cursor_at(a_start + step_k, p.a_strides[2], a_place(0) + uvec2(first_m, 0), p.m, A_ROW_CHUNKS);
+        a_cursor = cursor_at(a_start + step_k, p.a_strides[2], a_place(0) + uvec2(first_m, 0), p.m, A_GAP);
     } else {
         a_cursor.first = a_start / CHUNK;
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) a_origins[i] = window_origin(min(first_m + a_place(i).x, p.m - 1));
@@ -83,9 +99,9 @@ bool locate_tile() {
     uint b_start = p.b_offset + outer * p.b_strides[0] + inner * p.b_strides[1];
     if (B_IS_K_BY_N) {
         uint chunk = min(first_n / CHUNK + b_place(0).y, p.n / CHUNK - 1);
-        b_cursor = cursor_at(b_start, p.b_strides[2], uvec2(step_k + b_place(0).x, chunk), end_k, B_ROW_CHUNKS);
+        b_cursor = cursor_at(b_start, p.b_strides[2], uvec2(step_k + b_place(0).x, chunk), end_k, B_GAP);
     } else {
-        b_cursor = cursor_at(b_start + step_k, p.b_strides[2], b_place(0) + uvec2(first_n, 0), p.n, B_ROW_CHUNKS);
+        b_cursor = cursor_at(b_start + step_k, p.b_strides[2], b_place(0) + uvec2(first_n, 0), p.n, B_GAP);
     }
     return first_k < p.k;
 }
@@ -103,12 +119,12 @@ void fetch_step(bool is_ragged) {
             inside = window_pixel(a_origins[i], tap, pixel) && inside;
             address = pixel * (p.a_strides[2] / CHUNK) + (a_cursor.first + column - tap * tap_chunks);
         }
-        a_fetched[i] = inside ? a_chunk(address) : Chunk(0);
+        a_fetched[i] = inside ? a_chunk(address) : NO_CHUNK;
     }
     [[unroll]] for (uint i = 0; i < B_LOADS; i++) {
         uint depth = step_k + (B_IS_K_BY_N ? b_place(i).x : b_place(i).y * CHUNK);
         bool inside = moves_b(i) && (!is_ragged || depth < end_k);
-        b_fetched[i] = inside ? b_chunk(address_of(b_cursor, i)) : Chunk(0);
+        b_fetched[i] = inside ? b_chunk(address_of(b_cursor, i)) : NO_CHUNK;
     }
 }
 
