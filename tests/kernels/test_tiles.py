@@ -12,7 +12,7 @@ from torchao import quantization  # noqa: F401 (it defines the operators)
 
 from vkdelegate.format import tuning
 from vkdelegate.format.target import Target
-from vkdelegate.format.tuning import AttentionTile, Tuning
+from vkdelegate.format.tuning import AttentionTile, ProductTile, Tuning
 from vkdelegate.kernels import attention, launch, tiles
 from vkdelegate.vk.device import open_device
 
@@ -36,14 +36,21 @@ def test_product(request, retune, half, position, tile):
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("form", "changes"),
     [
-        {"portable_tiles": tuning.UNSHARED_TILES[:1]},
-        {"portable_tiles": tuning.SMALL_TILES[:1], "shares_halves": True, "most_unrolled_depth": 4},
+        ("UNSHARED", {"portable_tiles": tuning.UNSHARED_TILES[:1]}),
+        ("K_MAJOR", {"portable_tiles": (ProductTile(64, 32, 16, 16, 8, transposed=True),)}),
+        (
+            "SHARES_HALVES",
+            {
+                "portable_tiles": tuning.SMALL_TILES[1:],
+                "shares_halves": True,
+                "most_unrolled_depth": 4,
+            },
+        ),
     ],
-    ids=["unshared", "shared halves"],
 )
-def test_every_kind_of_operand_in_the_forms_for_small_devices(restrict, retune, changes):
+def test_every_kind_of_operand_in_every_form(restrict, retune, form, changes):
     restrict(fragment=None)
     retune(splits=(2,), **changes)
     codes = torch.randint(-128, 128, (42, 96), dtype=torch.int8)
@@ -60,7 +67,6 @@ def test_every_kind_of_operand_in_the_forms_for_small_devices(restrict, retune, 
     check(products, *inputs, half=True, tolerance=2e-3)
     nodes = record(products, inputs, half=True).compute_graph([x.numpy() for x in inputs]).nodes
     steps = [node.step for node in nodes if node.kernel.startswith("gemm_portable")]
-    form = "SHARES_HALVES" if "shares_halves" in changes else "UNSHARED"
     assert [step.constants[form] for step in steps] == [True] * 3
     assert any(step.shader.endswith(".packed") for step in steps)
 

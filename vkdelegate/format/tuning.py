@@ -17,6 +17,8 @@ class ProductTile:
     workers_k: int = 1
     # If not, each invocation reads its own operands. Then `k` is 4, and `n` is 4 * `workers_n`.
     shared: bool = True
+    # Two copies of transposed operands, in floats. A worker's rows must be a multiple of four.
+    transposed: bool = False
 
     @property
     def workers(self) -> int:
@@ -63,8 +65,8 @@ class PortableAttentionTile:
 
 # Products without matrix units, by the sums that an invocation holds: up to 64, 32 and 16.
 LARGE_TILES = (
-    ProductTile(128, 128, 32, 16, 16),
-    ProductTile(128, 64, 16, 16, 8),
+    ProductTile(128, 128, 16, 16, 16, transposed=True),
+    ProductTile(128, 64, 16, 16, 8, transposed=True),
     ProductTile(64, 32, 32, 16, 8),
     ProductTile(32, 32, 32, 16, 8),
 )
@@ -92,7 +94,7 @@ LARGE_HALF_TILES = (
 )
 # For dot products of bytes, whose `k` is a multiple of 32.
 LARGE_DOT_TILES = (
-    ProductTile(128, 64, 128, 16, 8),
+    ProductTile(128, 64, 128, 16, 16),
     ProductTile(64, 64, 128, 8, 16),
     ProductTile(32, 32, 128, 16, 8),
 )
@@ -145,7 +147,7 @@ class Tuning:
     portable_tiles: tuple[ProductTile, ...] = LARGE_TILES
     # Float16 operands stay so in shared memory: half the room and traffic, but more conversions.
     shares_halves: bool = False
-    most_unrolled_depth: int = 64  # along K. Less of it leaves a compiler fewer loads to hoard.
+    most_unrolled_depth: int = 128  # along K. Less of it leaves a compiler fewer loads to hoard.
     # For precision="fast". Leave them empty where that arithmetic is no faster than float32.
     half_tiles: tuple[ProductTile, ...] = LARGE_HALF_TILES
     dot_tiles: tuple[ProductTile, ...] = LARGE_DOT_TILES

@@ -30,6 +30,9 @@ Chunk b_chunk(uint index) {
 #include "gemm/tiles.glsl"
 #include "gemm/grid.glsl"
 
+// How many blocks along K are multiplied between two turns of a loop.
+layout(constant_id = 11) const uint UNROLLED = 1;
+
 const bool IS_OFFSET = HAS_ZEROS || FORMAT == UINT8;
 
 // For each block along K, a run of A's rows and then of B's columns.
@@ -90,8 +93,8 @@ void multiply_quad(uint start, uint j) {
 }
 
 void multiply_step() {
-    [[dont_unroll]] for (uint start = 0; start < SLOTS; start += PITCH) {
-        [[unroll]] for (uint j = 0; j < ACROSS; j++) multiply_quad(start, j);
+    [[dont_unroll]] for (uint start = 0; start < SLOTS; start += UNROLLED * PITCH) {
+        [[unroll]] for (uint at = 0; at < UNROLLED * ACROSS; at++) multiply_quad(start + at / ACROSS * PITCH, at % ACROSS);
     }
 }
 

@@ -47,7 +47,7 @@ layout(constant_id = 11) const uint UNROLLED = 1;
 
 // A's tile and then B's, each as one run for every chunk along K.
 const uint A_PITCH = TILE_M + 1, B_PITCH = TILE_N + 1, B_START = A_ROW_CHUNKS * A_PITCH;
-const uint SLOTS = UNSHARED ? 1 : B_START + A_ROW_CHUNKS * B_PITCH;
+const uint SLOTS = UNSHARED || K_MAJOR ? 1 : B_START + A_ROW_CHUNKS * B_PITCH;
 shared vec4 floats[SHARES_HALVES ? 1 : SLOTS];
 shared uvec2 halves[SHARES_HALVES ? SLOTS : 1];
 
@@ -94,6 +94,7 @@ void multiply_floats(uint depth) {
 #ifdef HALF
 #include "gemm/half_sums.glsl"
 #else
+#include "gemm/transposed.glsl"
 
 void multiply_step() {
     [[dont_unroll]] for (uint first = 0; first < A_ROW_CHUNKS; first += UNROLLED) {
@@ -101,12 +102,8 @@ void multiply_step() {
     }
 }
 
-void multiply_all() {
-    if (!UNSHARED) {
-        multiply_steps();
-        return;
-    }
-    // Nothing is fetched ahead: these tiles are for devices with few registers.
+// Nothing is fetched ahead: these tiles are for devices with few registers.
+void multiply_unshared_steps() {
     fetch_step(true);
     multiply_floats(0);
     [[dont_unroll]] while (step_k > first_k) {
@@ -114,6 +111,12 @@ void multiply_all() {
         fetch_step(false);
         multiply_floats(0);
     }
+}
+
+void multiply_all() {
+    if (UNSHARED) multiply_unshared_steps();
+    else if (K_MAJOR) multiply_transposed_steps();
+    else multiply_steps();
 }
 
 #endif

@@ -16,6 +16,7 @@ from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
 from vkdelegate.kernels.launch import dividends_below, power_of_two_below
 from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_aligned_rows
+from vkdelegate.kernels.tiles import unrolled_chunks
 
 _WIDEST_HEAD = 256
 _OWN_BINDINGS = 4
@@ -180,5 +181,5 @@ def _portable_constants(
         "TEAM": tile.workers_n,
         "SLICE": quads,
         "VALUE_KEYS": value_keys,
-        "UNROLLED": gcd(tile.depth // 4, max(target.tuning.most_unrolled_depth // 4, 1)),
+        "UNROLLED": unrolled_chunks(tile.depth, 4, target.tuning),
     }

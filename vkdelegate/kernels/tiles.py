@@ -77,20 +77,29 @@ def portable_constants(
     is_even = tile.m % tile.workers_m == tile.n % (4 * tile.workers_n) == tile.workers_m % 2 == 0
     if not is_even or tile.workers_k > 1 or tile.workers > features.max_invocations:
         return None
+    is_float = arithmetic in (Arithmetic.FLOATS, Arithmetic.WIDENED_HALVES)
     if not tile.shared:
-        is_float = arithmetic in (Arithmetic.FLOATS, Arithmetic.WIDENED_HALVES)
-        is_one_block = (tile.k, tile.n) == (4, 4 * tile.workers_n)
+        is_one_block = (tile.k, tile.n, tile.transposed) == (4, 4 * tile.workers_n, False)
         return constants | {"UNSHARED": True} if is_float and is_one_block else None
-    if arithmetic is Arithmetic.BYTES:
+    if tile.transposed:
+        if not is_float or tile.m % (4 * tile.workers_m):
+            return None
+        shared_bytes = 8 * tile.k * (tile.m + tile.n + 4)
+        constants["K_MAJOR"] = True
+    elif arithmetic is Arithmetic.BYTES:
         shared_bytes = tile.k // DOT_BLOCK * (tile.m + tile.n + 1) * (DOT_BLOCK + 8)
+        constants["UNROLLED"] = unrolled_chunks(tile.k, DOT_BLOCK, tuning)
     else:
         halves = arithmetic is Arithmetic.HALVES or (
             arithmetic is Arithmetic.WIDENED_HALVES and tuning.shares_halves
         )
         shared_bytes = (2 if halves else 4) * tile.k * (tile.m + tile.n + 2)
-        unrolled = gcd(tile.k // 4, max(tuning.most_unrolled_depth // 4, 1))
-        constants |= {"SHARES_HALVES": halves, "UNROLLED": unrolled}
+        constants |= {"SHARES_HALVES": halves, "UNROLLED": unrolled_chunks(tile.k, 4, tuning)}
     return constants if shared_bytes + _SPARE_BYTES <= features.max_shared_bytes else None
+
+
+def unrolled_chunks(depth: int, chunk: int, tuning: Tuning) -> int:
+    return gcd(depth // chunk, max(tuning.most_unrolled_depth // chunk, 1))
 
 
 @lru_cache(maxsize=256)

@@ -1,11 +1,15 @@
 // The sums of a product without matrix units. The invocations form a grid over the tile, and each
 // keeps every so-manyth row and quad of columns in registers.
 
+// Its rows then come in runs of four. See transposed.glsl.
+layout(constant_id = 7) const bool K_MAJOR = false;
+
+const uint ROW_RUN = K_MAJOR ? 4 : 1;
 const uint DOWN = TILE_M / GRID_M, ACROSS = TILE_N / 4 / GRID_N;
 
 vec4 sums[DOWN * ACROSS];
 
-uint own_row(uint i) { return i * GRID_M + grid_place(GRID_N).x; }
+uint own_row(uint i) { return (i / ROW_RUN * GRID_M + grid_place(GRID_N).x) * ROW_RUN + i % ROW_RUN; }
 uint own_quad(uint j) { return j * GRID_N + grid_place(GRID_N).y; }
 
 // Where a column lies in shared memory, so that neighbouring invocations read neighbouring slots.
