@@ -16,6 +16,11 @@ _WINITZKI = 0.147
 _STIRLING_FROM = 4  # smaller arguments are first raised by this much
 _LOG_GAMMA_SERIES = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)
 _DIGAMMA_SERIES = (1 / 12, -1 / 120, 1 / 252, -1 / 240)
+_BESSEL_ASYMPTOTIC_FROM = 10
+_BESSEL_POWER_SERIES = [1 / math.factorial(k) ** 2 for k in range(17)]
+_BESSEL_ASYMPTOTIC_SERIES = [
+    math.comb(2 * k, k) ** 2 * math.factorial(k) / 32**k for k in range(10)
+]
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -71,12 +76,34 @@ def _digamma(x: Expr) -> Expr:
     return where(x < 0, reflected, value)
 
 
-def _register(name: str, formula: Callable[[Expr], Expr]) -> None:
-    @operator(name, traits=Trait.POLE)
+def _bessel_series(size: Expr) -> tuple[Expr, Expr]:
+    """I0 of a small argument, and I0 of a large one divided by its exponential."""
+    small = _polynomial(size * size * 0.25, _BESSEL_POWER_SERIES)
+    large = _polynomial(1 / size, _BESSEL_ASYMPTOTIC_SERIES) / math.sqrt(2 * math.pi)
+    return small, large * call("rsqrt", size)
+
+
+def _i0(x: Expr) -> Expr:
+    """As in PyTorch, it overflows where the exponential does, and is NaN at infinity."""
+    size = call("abs", x)
+    small, large = _bessel_series(size)
+    return where(size < _BESSEL_ASYMPTOTIC_FROM, small, large * call("exp", size))
+
+
+def _i0e(x: Expr) -> Expr:
+    size = call("abs", x)
+    small, large = _bessel_series(size)
+    return where(size < _BESSEL_ASYMPTOTIC_FROM, small * call("exp", -size), large)
+
+
+def _register(name: str, formula: Callable[[Expr], Expr], traits: Trait) -> None:
+    @operator(name, traits=traits)
     def lower(builder: Builder, x: Tensor) -> Tensor:
         return builder.compute(formula(as_float(x)), floating(x.dtype))
 
 
-_register("erfinv", _erfinv)
-_register("lgamma", _lgamma)
-_register("digamma", _digamma)
+_register("erfinv", _erfinv, Trait.POLE)
+_register("lgamma", _lgamma, Trait.POLE)
+_register("digamma", _digamma, Trait.POLE)
+_register("i0", _i0, Trait.GROWS | Trait.NEVER_NEGATIVE)
+_register("special_i0e", _i0e, Trait.BOUNDED | Trait.NEVER_NEGATIVE)
