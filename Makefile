@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test fuzz soak conformance models examples lint format shaders runner check-install
+.PHONY: demo test drivers fuzz soak conformance models examples lint format shaders runner check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -29,6 +29,9 @@ fuzz: ## run 20,000 damaged files; FUZZ_ARGS passes --cases or --first
 soak: ## fail every Vulkan call in turn, then check long runs and threads
 	@$(GPU) --validation pytest tests/vk/test_faults.py --every-call
 	@$(GPU) python -m scripts.stress.soak
+
+drivers: ## compile for nine GPUs with their vendors' compilers; DRIVERS_ARGS passes --quick or names
+	@$(TOOLS) --compiler python -m scripts.drivers $(DRIVERS_ARGS)
 
 lint: ## check style, types and the order of imports
 	@$(TOOLS) ruff check

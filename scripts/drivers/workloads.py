@@ -1,0 +1,215 @@
+"""Layers of real networks at their real sizes, as plain graphs without their weights' bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from vkdelegate.check.sketch import Sketch
+from vkdelegate.compiler.compiler import Compiler, Input
+from vkdelegate.format.dtypes import DType
+from vkdelegate.format.executable import PipelineSpec
+from vkdelegate.format.graph import Ref, Role, Value
+from vkdelegate.format.target import Target
+
+_FLOAT = [DType.FLOAT32]
+
+
+class Network(Sketch):
+    """A sketch whose tensors have only shapes."""
+
+    def given(self, *shape: int, dtype: DType = DType.FLOAT32) -> Ref:
+        self.graph.inputs.append(self.graph.add_value(Value("input", dtype, shape)))
+        return Ref(self.graph.inputs[-1])
+
+    def held(self, *shape: int, dtype: DType = DType.FLOAT32, stored: DType | None = None) -> Ref:
+        if self.half and dtype.is_float and len(shape) > 1:
+            stored = DType.FLOAT16
+        name = f"weight {len(self.graph.values)}"
+        return Ref(self.graph.add_value(Value(name, dtype, shape, Role.CONSTANT, name, stored)))
+
+    def cache(self, *shape: int) -> Ref:
+        value = Value("cache", DType.FLOAT32, shape, Role.STATE, stored=DType.FLOAT16)
+        return Ref(self.graph.add_value(value))
+
+    def returns(self, result: Ref, *shape: int) -> None:
+        self.graph.values[result.index] = replace(self.graph.values[result.index], shape=shape)
+        self.graph.outputs.append(result.index)
+
+    def linear(self, x: Ref, inputs: int, outputs: int, bits: int = 0) -> Ref:
+        """With `bits`, the weights are quantized and there is no bias."""
+        if not bits:
+            return self.call("aten.linear", x, self.held(outputs, inputs), self.held(outputs))
+        group, stored = (32, DType.INT4) if bits == 4 else (inputs, None)
+        codes = self.held(outputs, inputs, dtype=DType.INT8, stored=stored)
+        scales = self.held(outputs, inputs // group)
+        types = DType.INT8, None, None, DType.FLOAT32
+        weight = self.call("torchao.dequantize_affine", codes, (1, group), scales, None, *types)
+        return self.call("aten.linear", x, weight, None)
+
+    def convolve(self, x: Ref, *filters: int, stride: int = 1, groups: int = 1) -> Ref:
+        """`filters` are outputs, inputs and the side of the window."""
+        outputs, inputs, side = filters
+        weights = self.held(outputs, inputs // groups, side, side), self.held(outputs)
+        geometry = (stride, stride), (side // 2, side // 2), (1, 1), False, (0, 0)
+        return self.call("aten.convolution", x, *weights, *geometry, groups)
+
+    def layer_norm(self, x: Ref, width: int) -> Ref:
+        affine = self.held(width), self.held(width)
+        return self.call_for_many(
+            "aten.native_layer_norm", x, (width,), *affine, 1e-5, gives=3 * _FLOAT
+        )[0]
+
+    def heads(self, x: Ref, tokens: int, width: int) -> Ref:
+        apart = self.call("aten.view_copy", x, (1, tokens, -1, width))
+        return self.call("aten.permute_copy", apart, (0, 2, 1, 3))
+
+
+def encoder_block(net: Network, tokens: int, width: int, head: int) -> None:
+    x, mask = net.given(1, tokens, width), net.given(1, 1, 1, tokens)
+    parts = [net.heads(net.linear(x, width, width), tokens, head) for _ in range(3)]
+    mixed = net.call("aten.scaled_dot_product_attention", *parts, mask, 0.0, False, None, False)
+    mixed = net.call("aten.permute_copy", mixed, (0, 2, 1, 3))
+    mixed = net.linear(net.call("aten.view_copy", mixed, (1, tokens, width)), width, width)
+    x = net.layer_norm(net.call("aten.add.Tensor", x, mixed, 1), width)
+    hidden = net.call("aten.gelu", net.linear(x, width, 4 * width), "none")
+    result = net.call("aten.add.Tensor", x, net.linear(hidden, 4 * width, width), 1)
+    net.returns(result, 1, tokens, width)
+
+
+def decoder_block(net: Network, tokens: int, width: int, head: int, bits: int) -> None:
+    def normalized(x: Ref) -> Ref:
+        return net.call("aten.rms_norm", x, (width,), net.held(width), 1e-5)
+
+    x, start = net.given(1, tokens, width), net.given(1, dtype=DType.INT64)
+    unit, cache = normalized(x), net.cache(1, width // 4 // head, 2, 4096, head)
+    sizes = width, width // 4, width // 4
+    parts = [net.heads(net.linear(unit, width, size, bits), tokens, head) for size in sizes]
+    stored, mixed = net.call_for_many(
+        "vkdelegate.attend", *parts, cache, start, head**-0.5, None, gives=2 * _FLOAT
+    )
+    net.graph.updates.append((cache.index, stored.index))
+    mixed = net.linear(net.call("aten.view_copy", mixed, (1, tokens, width)), width, width, bits)
+    x = net.call("aten.add.Tensor", x, mixed, 1)
+    unit = normalized(x)
+    gate, up = (net.linear(unit, width, 4 * width, bits) for _ in range(2))
+    hidden = net.call("aten.mul.Tensor", net.call("aten.silu", gate), up)
+    result = net.call("aten.add.Tensor", x, net.linear(hidden, 4 * width, width, bits), 1)
+    net.returns(result, 1, tokens, width)
+
+
+def bottleneck(net: Network, batch: int, channels: int, side: int) -> None:
+    x = net.call("aten.relu", net.given(batch, 4 * channels, side, side))
+    y = net.call("aten.relu", net.convolve(x, channels, 4 * channels, 1))
+    y = net.call("aten.relu", net.convolve(y, channels, channels, 3))
+    result = net.call("aten.add.Tensor", x, net.convolve(y, 4 * channels, channels, 1), 1)
+    net.returns(result, batch, 4 * channels, side, side)
+
+
+def stem(net: Network) -> None:
+    x = net.call("aten.relu", net.convolve(net.given(1, 3, 224, 224), 64, 3, 7, stride=2))
+    result = net.call("aten.max_pool2d", x, (3, 3), (2, 2), (1, 1), (1, 1), False)
+    net.returns(result, 1, 64, 56, 56)
+
+
+def separable(net: Network, channels: int, side: int, window: int) -> None:
+    x = net.convolve(
+        net.given(1, channels, side, side), channels, channels, window, groups=channels
+    )
+    result = net.convolve(net.call("aten.relu", x), channels // 4, channels, 1)
+    net.returns(result, 1, channels // 4, side, side)
+
+
+def diffusion_block(net: Network) -> None:
+    x, affine = net.given(2, 320, 64, 64), (net.held(320), net.held(320))
+    x = net.convolve(x, 320, 320, 3)
+    x = net.call_for_many(
+        "aten.native_group_norm", x, *affine, 2, 320, 4096, 32, 1e-5, gives=3 * _FLOAT
+    )[0]
+    net.returns(net.call("aten.silu", x), 2, 320, 64, 64)
+
+
+def attention(net: Network, heads: int, tokens: int, head: int, causal: bool) -> None:
+    parts = [net.given(1, heads, tokens, head) for _ in range(3)]
+    result = net.call("aten.scaled_dot_product_attention", *parts, None, 0.0, causal, None, False)
+    net.returns(result, 1, heads, tokens, head)
+
+
+def product(net: Network, m: int, n: int, k: int) -> None:
+    net.returns(net.call("aten.mm", net.given(m, k), net.given(k, n)), m, n)
+
+
+def integer_product(net: Network) -> None:
+    a, b = net.given(512, 2048, dtype=DType.INT8), net.held(2048, 2048, dtype=DType.INT8)
+    net.returns(net.call("aten._int_mm", a, b, gives=DType.INT32), 512, 2048)
+
+
+def classifier(net: Network, width: int, classes: int) -> None:
+    result = net.call("aten._softmax", net.linear(net.given(1, width), width, classes), -1, False)
+    net.returns(result, 1, classes)
+
+
+def norm(net: Network, rows: int, width: int) -> None:
+    net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
+
+
+_BOTH, _HALF, _SINGLE = (True, False), (True,), (False,)
+# Each with the values of `half` that it is built for.
+WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[bool, ...]]] = {
+    "MiniLM": (partial(encoder_block, tokens=128, width=384, head=32), _HALF),
+    "BERT": (partial(encoder_block, tokens=512, width=768, head=64), _BOTH),
+    "Llama-1B int4 prompt": (
+        partial(decoder_block, tokens=512, width=2048, head=64, bits=4),
+        _HALF,
+    ),
+    "Llama-1B int4 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=4), _HALF),
+    "Llama-1B int4 draft": (partial(decoder_block, tokens=4, width=2048, head=64, bits=4), _HALF),
+    "Llama-1B token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=0), _HALF),
+    "Llama-8B int8 prompt": (
+        partial(decoder_block, tokens=64, width=4096, head=128, bits=8),
+        _HALF,
+    ),
+    "Llama-8B int8 token": (partial(decoder_block, tokens=1, width=4096, head=128, bits=8), _HALF),
+    "ResNet stem": (stem, _HALF),
+    "ResNet early": (partial(bottleneck, batch=8, channels=64, side=56), _BOTH),
+    "ResNet late": (partial(bottleneck, batch=1, channels=512, side=7), _HALF),
+    "MobileNet 3x3": (partial(separable, channels=144, side=56, window=3), _HALF),
+    "ConvNeXt 7x7": (partial(separable, channels=384, side=14, window=7), _HALF),
+    "diffusion block": (diffusion_block, _HALF),
+    "diffusion attention": (
+        partial(attention, heads=16, tokens=4096, head=40, causal=False),
+        _HALF,
+    ),
+    "attention 128": (partial(attention, heads=32, tokens=2048, head=128, causal=True), _BOTH),
+    "attention 256": (partial(attention, heads=8, tokens=2048, head=256, causal=True), _HALF),
+    "square product": (partial(product, m=4096, n=4096, k=4096), _BOTH),
+    "vector product": (partial(product, m=1, n=4096, k=4096), _SINGLE),
+    "int8 product": (integer_product, _SINGLE),
+    "classifier": (partial(classifier, width=2048, classes=1000), _BOTH),
+    "vocabulary": (partial(classifier, width=768, classes=50257), _HALF),
+    "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
+}
+QUICK = ("MiniLM", "Llama-1B int4 prompt", "Llama-1B int4 token", "ResNet early", "attention 128")
+
+
+def pipelines(target: Target, names: tuple[str, ...]) -> dict[PipelineSpec, str]:
+    """What the target chooses for these workloads, each with its kernel and its first user."""
+    found: dict[PipelineSpec, str] = {}
+    for name in names:
+        for pipeline, label in _pipelines_of(name, target):
+            found.setdefault(pipeline, label)
+    return found
+
+
+def _pipelines_of(name: str, target: Target) -> Iterator[tuple[PipelineSpec, str]]:
+    build, precisions = WORKLOADS[name]
+    for half in precisions:
+        net = Network(half)
+        build(net)
+        graph = net.graph
+        inputs = [Input(graph.values[index].shape, on_device=True) for index in graph.inputs]
+        executable = Compiler(target).prepare(graph).compile(inputs, on_device=True)
+        for each in executable.dispatches:
+            label = f"{each.kernel} in {name}{'' if half else ', fp32'}"
+            yield executable.pipelines[each.pipeline], label
