@@ -180,6 +180,12 @@ def parts(known: int, length: int, switch: int | None) -> Iterator[tuple[int, in
         yield known - size, known
 
 
+def part_lengths(context: int, switch: int | None) -> list[int]:
+    """Every length that `parts` can give."""
+    lengths = {1 << power for power in range(min(context, _MOST_TOKENS_AT_ONCE).bit_length())}
+    return sorted(lengths | {switch + 1} if switch is not None and switch < context else lengths)
+
+
 def _context(model: Model) -> int:
     if isinstance(model, Model) and {"forward", "logits"} <= set(model.methods):
         match model.method("forward")._method.signature.inputs:

@@ -11,8 +11,8 @@ import numpy as np
 from vkdelegate.compiler.bounds import check_inputs
 from vkdelegate.errors import FormatError, InputError
 from vkdelegate.format import pte, tree
-from vkdelegate.format.graph import Extent, Graph, Role
-from vkdelegate.format.tree import Kind, Tree
+from vkdelegate.format.graph import Graph, Role, size_bounds
+from vkdelegate.format.tree import Kind, Tree, path_name
 from vkdelegate.runtime import conversion
 from vkdelegate.runtime.device_tensor import DeviceTensor
 
@@ -143,7 +143,7 @@ class Signature:
             raise _mismatch(method)
         self.mutated = [(method.inputs.index(i), str(_dtype(method.values[i]))) for i in mutated]
         self.outputs = [
-            Output(_path_name(path, "output"), _dtype(method.values[index]))
+            Output(path_name(path, "output"), _dtype(method.values[index]))
             for path, index in zip(output_paths, method.outputs[mutation_count:])
         ]
         self._size_checks = method.size_checks if isinstance(method, CheckedMethod) else ()
@@ -156,7 +156,7 @@ class Signature:
         for key, child in zip(keys, positional.children + keyword.children):
             inputs = self.inputs[start : start + len(child.paths())]
             start += len(inputs)
-            name = inputs[0].name if child.kind is Kind.LEAF else _path_name((key,), "input")
+            name = inputs[0].name if child.kind is Kind.LEAF else path_name((key,), "input")
             self._parameters.append(_Parameter(name, child, inputs))
 
     def describe(self) -> str:
@@ -245,12 +245,12 @@ def _inputs(
     for index, path in zip(method.inputs, paths):
         value = method.values[index]
         graph, known = declared.get(index, (None, None))
-        name = _path_name(path, "input")
+        name = path_name(path, "input")
         if known is not None and known.name and isinstance(path[0], int):
             name = known.name
         if isinstance(value, pte.Tensor):
             if graph is not None and known is not None:
-                bounds = tuple(_bounds(graph, size) for size in known.shape)
+                bounds = tuple(size_bounds(graph.symbols, size) for size in known.shape)
             else:
                 bounds = tuple((0, _UNBOUNDED) if value.dynamic else (n, n) for n in value.shape)
             inputs.append(TensorInput(name, value.dtype, value.shape, bounds, index in mutated))
@@ -262,20 +262,6 @@ def _inputs(
         else:
             raise _mismatch(method)
     return inputs
-
-
-def _bounds(graph: Graph, size: int | Extent) -> tuple[int, int]:
-    if isinstance(size, int):
-        return size, size
-    symbol = graph.symbols[size.symbol]
-    low, high = sorted(size.scale * end + size.offset for end in (symbol.lower, symbol.upper))
-    return low, high
-
-
-def _path_name(path: tuple[Hashable, ...], stem: str) -> str:
-    """`output`, `output0`, `output0.1`, `logits` or `cache.0`."""
-    name = ".".join(map(str, path))
-    return name if path and isinstance(path[0], str) else stem + name
 
 
 def _dtype(value: pte.Value) -> str | None:

@@ -15,6 +15,7 @@ from vkdelegate.backend import calls
 from vkdelegate.errors import ExportError
 
 LIFTED_SCALAR = "_lifted_tensor_constant"  # how the names of buffers made from numbers begin
+TOKEN_BUFFER = "_vkdelegate_token"  # see `add_token` in partitioner/preparation.py
 
 _TABLE_BYTES = 256 * 1024  # the largest mask or table that is worth storing over computing
 _SMALL_BUFFER_BYTES = 8 * 1024  # a larger buffer counts as a weight

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from vkdelegate.backend.constants import buffer_updates
 from vkdelegate.backend.graph_builder import GraphBuilder, raw_bytes
 from vkdelegate.backend.halves import half_nodes
+from vkdelegate.backend.native.storing import add_library
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.partition import Partition
 from vkdelegate.errors import ExportError, FormatError
@@ -68,7 +69,8 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
         }
         for method, partitions in methods.items():
             _keep_input_sizes(method, partitions, builders[method][0].store)
-        results = {method: list(map(_serialize, each)) for method, each in builders.items()}
+        by_partition = dict(zip(chain(*methods.values()), chain(*builders.values())))
+        blobs = {each: _serialize(builder) for each, builder in by_partition.items()}
         if any(each.options.quantize for each in chain(*methods.values())) and not any(
             each.has_quantized for each in chain(*builders.values())
         ):
@@ -76,19 +78,27 @@ class VkDelegateBackend(BackendDetails):  # type: ignore[misc]
                 "quantize found nothing to quantize. It applies to the float weights of linear "
                 "layers and embeddings whose rows are a multiple of 32 long."
             )
-        return results
+        stores = {each: builder.store for each, builder in by_partition.items()}
+        blobs = add_library(methods, blobs, stores)
+        return {
+            method: [
+                PreprocessResult(
+                    processed_bytes=blobs[each],
+                    data_store_output=stores[each].get_named_data_store_output(),
+                )
+                for each in partitions
+            ]
+            for method, partitions in methods.items()
+        }
 
 
-def _serialize(builder: GraphBuilder) -> PreprocessResult:
+def _serialize(builder: GraphBuilder) -> bytes:
     graph = builder.build()
     try:
         check_graph(graph)
     except FormatError as error:
         raise ExportError(f"The model does not fit the file format. {error}") from error
-    return PreprocessResult(
-        processed_bytes=write_graph(graph),
-        data_store_output=builder.store.get_named_data_store_output(),
-    )
+    return write_graph(graph)
 
 
 def _keep_input_sizes(method: str, partitions: list[Partition], store: NamedDataStore) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from executorch.exir._serialize._named_data_store import NamedDataStore
@@ -25,13 +26,15 @@ class InputSizes:
     conditions: list[Condition]
     varying: set[str]  # the inputs that have a dynamic size, or are one
     declarations: Graph  # of every input, with no nodes
+    examples: dict[str, Any]  # of every input, with SymInt for what varies
 
     @classmethod
     def of(cls, program: ExportedProgram, more: Iterable[guards.Guard] = ()) -> InputSizes:
         bounds = guards.true_bounds(program)
         table, varying = SymbolTable(bounds), set()
         graph = Graph(symbols=table.symbols)
-        for name, given in guards.user_inputs(program).items():
+        examples = guards.user_inputs(program)
+        for name, given in examples.items():
             value = Value(name, DType.INT64, role=Role.SCALAR)
             if isinstance(given, torch.Tensor) and given.dim() <= MAX_RANK:
                 value = Value(name, DType.FLOAT32, table.shape(given))  # only its shape is read
@@ -39,14 +42,18 @@ class InputSizes:
                 varying.add(name)
             graph.inputs.append(graph.add_value(value))
         conditions = guards.read_conditions(program, bounds, more)
-        return cls(bounds, conditions, varying.union(*(c.inputs for c in conditions)), graph)
+        varying.update(*(each.inputs for each in conditions))
+        return cls(bounds, conditions, varying, graph, examples)
 
-    def store(self, method: str, store: NamedDataStore) -> None:
-        """Adds the graph that checks them to a file's named data."""
-        if not self.varying:
-            return
+    def checks(self) -> Graph:
+        """A graph that takes the method's inputs, and only checks their sizes."""
         declared = self.declarations
         graph = Graph(list(declared.values), inputs=declared.inputs, symbols=declared.symbols)
         add_checks(graph, {graph.values[i].name: i for i in graph.inputs}, self.conditions)
-        blob = write_graph(graph)
-        store.add_named_data(size_checks.key(method, blob), blob)
+        return graph
+
+    def store(self, method: str, store: NamedDataStore) -> None:
+        """Adds the graph that checks them to a file's named data."""
+        if self.varying:
+            blob = write_graph(self.checks())
+            store.add_named_data(size_checks.key(method, blob), blob)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 
 from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.input_sizes import InputSizes
+from vkdelegate.backend.native.interface import Interface
 from vkdelegate.backend.quantization import SCHEMES
 from vkdelegate.errors import ExportError
 
@@ -28,6 +29,8 @@ class Options:
     keep_fp32: Sequence[str] = ()
     external_weights: str | None = None
     quantize: str | None = None
+    native: Sequence[str] = ()  # as backend/native/choices.py reads them
+    native_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.precision not in ("fp32", *HALF_PRECISIONS):
@@ -81,6 +84,7 @@ class MethodFacts:
     sizes: InputSizes
     modules: set[str]
     uses_cpu: bool = False
+    interface: Interface | None = None  # only `native` needs it
     wide: set[str] = field(default_factory=set)  # the nodes whose results half cannot hold
     exact: set[str] = field(default_factory=set)  # and those whose results it must not round
     kept: set[str] = field(default_factory=set)  # the calls that the model wants in float32

@@ -11,6 +11,7 @@ import flatbuffers
 _PREPEND = {
     "?": "PrependBoolSlot",
     "B": "PrependUint8Slot",
+    "i": "PrependInt32Slot",
     "I": "PrependUint32Slot",
     "q": "PrependInt64Slot",
     "Q": "PrependUint64Slot",
@@ -23,6 +24,12 @@ class Scalar(NamedTuple):
     default: int | None = 0  # a value that equals it is left out
 
 
+class Struct(NamedTuple):
+    """One that lies in its table, and whose members are all uint."""
+
+    members: Sequence[int]
+
+
 class FlatbufferWriter:
     """Each method returns the offset of what it wrote, which is 0 for an empty vector."""
 
@@ -33,11 +40,15 @@ class FlatbufferWriter:
         self._builder.Finish(root, identifier)
         return bytes(self._builder.Output())
 
-    def table(self, fields: Mapping[Any, int | Scalar]) -> int:
-        """A field that is no `Scalar` is the offset of something written before."""
+    def table(self, fields: Mapping[Any, int | Scalar | Struct]) -> int:
+        """A field that is a plain int is the offset of something written before."""
         self._builder.StartObject(max(fields) + 1)
         for slot, field in fields.items():
-            if not isinstance(field, Scalar):
+            if isinstance(field, Struct):
+                for member in reversed(field.members):
+                    self._builder.PrependUint32(member)
+                self._builder.PrependStructSlot(slot, self._builder.Offset(), 0)
+            elif not isinstance(field, Scalar):
                 self._builder.PrependUOffsetTRelativeSlot(slot, field, 0)
             elif field.value is not None:
                 getattr(self._builder, _PREPEND[field.code])(slot, field.value, field.default)

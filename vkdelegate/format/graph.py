@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TypeAlias
@@ -26,6 +26,14 @@ class Extent:
     symbol: int
     scale: int = 1
     offset: int = 0
+
+
+def size_bounds(symbols: Sequence[Symbol], size: int | Extent) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    symbol = symbols[size.symbol]
+    low, high = sorted(size.scale * end + size.offset for end in (symbol.lower, symbol.upper))
+    return low, high
 
 
 class Role(IntEnum):

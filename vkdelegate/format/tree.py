@@ -111,6 +111,12 @@ def flat(count: int) -> Tree:
     return Tree(Kind.TUPLE, (Tree(),) * count)
 
 
+def path_name(path: tuple[Hashable, ...], stem: str) -> str:
+    """`output`, `output0`, `output0.1`, `logits` or `cache.0`."""
+    name = ".".join(map(str, path))
+    return name if path and isinstance(path[0], str) else stem + name
+
+
 def parse(text: str) -> Tree:
     try:
         _protocol, root = json.loads(text)

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkdelegate.api.generation import part_lengths
 from vkdelegate.backend import operators
+from vkdelegate.backend.native.choices import ONLY_SIZE, read_sizes, read_targets
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import Layer, last_logits, unsupported
@@ -41,7 +43,8 @@ def export_causal_lm(
 
     Args:
         context: The most tokens that the cache holds: the prompt and the answer together.
-        path, precision, options: As for `vkdelegate.export`.
+        path, precision, options: As for `vkdelegate.export`. `native` compiles the lengths that
+            generation uses, and any more that `native_sizes` lists.
     """
     check_path(path, options.get("external_weights", False))
     with only_our_errors("giving the model a cache"), torch.no_grad():
@@ -64,6 +67,11 @@ def export_causal_lm(
             "layers are left out. vkdelegate.export takes those by themselves.",
             stacklevel=2,
         )
+    if native := read_targets(options.get("native")):
+        listed = read_sizes(options.get("native_sizes"), native)
+        lengths = [*listed.pop(ONLY_SIZE, ()), *listed.pop("tokens", ())]
+        lengths += part_lengths(context, layout.switch or None)
+        options |= {"native": native, "native_sizes": listed | {"tokens": lengths}}
     return export(methods, path=path, precision=precision, **options)
 
 

@@ -17,7 +17,7 @@ from torch.fx import Node
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import fits_gpu
 from vkdelegate.backend.placement import is_assertion, place_calls
-from vkdelegate.partitioner.preparation import TOKEN_BUFFER, is_whole
+from vkdelegate.partitioner.preparation import is_whole
 from vkdelegate.partitioner.selection import NOT_ALLOWED
 
 _FOR_CPU = "an operator on the CPU needs its result"
@@ -140,7 +140,7 @@ class Grouping:
                 continue
             others = [*node.users, *(user for user in update.users if user.op != "output")]
             together = all(self.groups.get(user) == self.groups[update] for user in others)
-            if together and returned[update] == 1 and spec.target != TOKEN_BUFFER:
+            if together and returned[update] == 1 and spec.target != constants.TOKEN_BUFFER:
                 state[update] = node
         # ExecuTorch would remove a delegate that returns nothing, and its updates with it.
         alive = {self.groups[node] for node in self.groups.keys() - state if self._is_result(node)}

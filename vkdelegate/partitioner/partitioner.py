@@ -16,6 +16,8 @@ from vkdelegate.backend import calls, guards
 from vkdelegate.backend.details import VkDelegateBackend
 from vkdelegate.backend.halves import survey_method
 from vkdelegate.backend.input_sizes import InputSizes
+from vkdelegate.backend.native.choices import Native, NativeSizes, read_sizes, read_targets
+from vkdelegate.backend.native.interface import Interface
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import ExportError
@@ -48,6 +50,10 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             "aten.add.Tensor", or objects from `torch.ops`.
         block: Operators that stay on the CPU.
         external_weights: Puts the weights in a .ptd file of this name, without the suffix.
+        native: Also stores compiled code, so that the file runs without Python. True suits any
+            device. A list has targets, best first: names, or the JSON files of devices.
+        native_sizes: What `native` compiles a dynamic size for, or such lists by the sizes' names.
+            One size of at most 1,024 needs no list.
 
     Attributes:
         report: What went to the GPU, what did not, and why.
@@ -62,16 +68,20 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         allow: Iterable[Any] | None = None,
         block: Iterable[Any] = (),
         external_weights: str | None = None,
+        native: Native = False,
+        native_sizes: NativeSizes = None,
         **unknown: Any,
     ) -> None:
         super().__init__()
         if unknown:
             raise ExportError(
                 f"Unknown option {next(iter(unknown))!r}. The options are precision, quantize, "
-                "keep_fp32, allow, block and external_weights."
+                "keep_fp32, allow, block, external_weights, native and native_sizes."
             )
         modules = tuple(map(_module_name, _as_list(keep_fp32)))
-        self._options = Options(precision, modules, external_weights, quantize)
+        targets = read_targets(native)
+        sizes = read_sizes(native_sizes, targets)
+        self._options = Options(precision, modules, external_weights, quantize, targets, sizes)
         self._allow = None if allow is None else OperatorList(_as_list(allow))
         self._block = OperatorList(_as_list(block))
         self._state = StateSurvey()
@@ -133,6 +143,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         squeezes = squeeze_guards(program.graph, grouping.passes_any_rank)
         facts = MethodFacts.describe(program, InputSizes.of(program, squeezes))
         facts.uses_cpu = grouping.uses_cpu
+        facts.interface = Interface.of(program, facts.label) if self._options.native else None
         facts.changed_buffers = set(grouping.updates)
         facts.cpu_buffers = {
             str(spec.target)

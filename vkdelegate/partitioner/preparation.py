@@ -23,13 +23,11 @@ from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept
-from vkdelegate.backend.constants import LIFTED_SCALAR, returned
+from vkdelegate.backend.constants import LIFTED_SCALAR, TOKEN_BUFFER, returned
 from vkdelegate.backend.placement import is_assertion, only_asserted
 from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
-
-TOKEN_BUFFER = "_vkdelegate_token"
 
 # ExecuTorch removes these where they change nothing, which can make two outputs one.
 _MAYBE_IDENTITIES = ("aten.alias", "aten.slice", "aten.slice_copy", "aten._to_copy", "aten.copy")

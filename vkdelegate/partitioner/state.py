@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from vkdelegate.backend import calls, constants
+from vkdelegate.backend.constants import TOKEN_BUFFER
 from vkdelegate.errors import ExportError
 from vkdelegate.partitioner.grouping import Grouping
-from vkdelegate.partitioner.preparation import TOKEN_BUFFER
 
 
 @dataclass(frozen=True)

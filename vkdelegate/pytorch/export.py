@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import guards
 from vkdelegate.backend.input_sizes import InputSizes
+from vkdelegate.backend.native.choices import Native, NativeSizes
 from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import Error, ExportError, only_our_errors
 from vkdelegate.partitioner import VulkanPartitioner
@@ -45,6 +46,8 @@ def export(
     allow: Iterable[Any] | None = None,
     block: Iterable[Any] = (),
     external_weights: bool = False,
+    native: Native = False,
+    native_sizes: NativeSizes = None,
     **unknown: Any,
 ) -> bytes | None:
     """Exports a model for Vulkan. Writes the .pte to `path`, or returns it if there is none.
@@ -55,6 +58,7 @@ def export(
         path: The file appears whole or not at all.
         kwargs, dynamic_shapes, strict: As for `torch.export.export`.
         precision, quantize, keep_fp32, allow, block: As for `VulkanPartitioner`.
+        native, native_sizes: The same. With native=True, the file runs without Python.
         external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
     """
     if unknown:
@@ -69,6 +73,8 @@ def export(
         allow=allow,
         block=block,
         external_weights=target.stem if target and external_weights else None,
+        native=native,
+        native_sizes=native_sizes,
     )
     if isinstance(model, torch.nn.Module):
         methods = {"forward": trace(model, inputs, kwargs, dynamic_shapes, strict)}

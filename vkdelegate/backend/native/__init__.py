@@ -1,0 +1,1 @@
+"""`native=`: stores executables in the file, for runtimes that have no compiler."""

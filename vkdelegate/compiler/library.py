@@ -1,0 +1,84 @@
+"""Compiles all of a file's graphs ahead of time, for each rung and each set of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
+from vkdelegate.errors import ExportError, InputError, UnsupportedError
+from vkdelegate.format.graph import Graph
+from vkdelegate.format.native import Delegate, Key, Library, Rung
+from vkdelegate.format.native_tapes import Taper, bits_of
+
+Sizes = tuple[tuple[str, int], ...]  # a number for each of a method's dynamic sizes, by name
+
+_SHORTEST_RUN = 4  # that is not spelled out
+
+
+class Job(NamedTuple):
+    method: str
+    graph: Graph
+    calls: Mapping[Sizes, Sequence[Input | float]]
+
+
+def compile_library(
+    rungs: list[Rung], jobs: Sequence[Job], named_data: Mapping[str, memoryview]
+) -> Library:
+    library = Library(rungs)
+    for rung in rungs:
+        compiler, taper = Compiler(rung.target, named_data), Taper(library, rung, named_data)
+        for job in jobs:
+            try:
+                rung.delegates.append(_delegate(job, compiler.prepare(job.graph), taper))
+            except UnsupportedError as error:
+                raise ExportError(
+                    f"{job.method!r} cannot be compiled for the target {rung.target.name!r}: "
+                    f"{str(error).rstrip('.')}. Name other targets in native=[...]."
+                ) from error
+    return library
+
+
+def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
+    """Leaves out the sizes that the graph refuses, as it would refuse a call."""
+    tapes: dict[Key, bytes] = {}
+    kept, refusal = [], None
+    for sizes, inputs in job.calls.items():
+        key = tuple(
+            n
+            for each in inputs
+            for n in (each.shape if isinstance(each, Input) else [bits_of(each)])
+        )
+        try:
+            tapes[key] = tapes.get(key) or taper.tape(compiler.compile(inputs))
+            kept.append(sizes)
+        except InputError as error:
+            refusal = error
+    if not kept:
+        raise ExportError(f"{job.method!r} runs at none of the sizes to compile. {refusal}")
+    return Delegate(describe_sizes(kept), tapes)
+
+
+def describe_sizes(all_sizes: Sequence[Sizes]) -> str:
+    """Such as `batch = 1, 4; length = 1 to 512`."""
+    names = [name for name, _ in all_sizes[0]]
+    axes = [sorted({sizes[at][1] for sizes in all_sizes}) for at in range(len(names))]
+    text = "; ".join(f"{name} = {_runs(axis)}" for name, axis in zip(names, axes))
+    is_whole = len(all_sizes) == prod(map(len, axes))
+    return (text if is_whole else f"{text}, where the model allows them together") or "fixed sizes"
+
+
+def _runs(numbers: list[int]) -> str:
+    parts, at = [], 0
+    while at < len(numbers):
+        step, end = numbers[min(at + 1, len(numbers) - 1)] - numbers[at], at
+        while end + 1 < len(numbers) and numbers[end + 1] - numbers[end] == step:
+            end += 1
+        if end - at < _SHORTEST_RUN - 1:
+            parts.append(str(numbers[at]))
+            at += 1
+        else:
+            parts.append(f"{numbers[at]} to {numbers[end]}" + f" in steps of {step}" * (step > 1))
+            at = end + 1
+    return ", ".join(parts)
