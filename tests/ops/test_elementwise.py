@@ -210,17 +210,14 @@ def test_rounding_to_half_is_exact_at_and_around_every_tie(stored, level):
     check(function, torch.cat([sizes, -sizes]), tolerance=0)
 
 
-def test_only_a_rounding_that_is_stored_is_left_to_the_device():
+def test_a_half_that_is_stored_is_not_rounded_twice():
     x = rand(8)
     graph = record(lambda x: (x.half().float() * 3).half(), [x]).compute_graph([x.numpy()])
     linked = link_chains(graph.nodes[0].step, graph.target.features).linked
-    calls = [
-        function
-        for body in linked._stub_bodies.values()
-        for function, _ in body.statements
-        if "round" in function
-    ]
-    assert calls == ["float_round_to_float16"] * 8 + ["round_for_packing"] * 4
+    (sink,) = [body for body in linked._stub_bodies.values() if body.stub == "emit_vector"]
+    results = ["row", "column", "given", *(function for function, _ in sink.statements)]
+    store, (_, *stored) = sink.statements[-1]
+    assert (store, [results[at] for at in stored]) == ("result_store4", ["float_multiply"] * 4)
 
 
 def test_scalars_may_exceed_a_half():

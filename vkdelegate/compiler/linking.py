@@ -256,10 +256,10 @@ class _Writer:
         return [self._call(accessor + suffix, *component) for component in components]
 
     def _for_packing(self, value: int) -> int:
-        """Where storing a half rounds it exactly, it need not be rounded before."""
+        """Storing a half rounds it, so it need not be rounded before."""
         for (function, arguments), number in self._numbers.items():
             if number == value and function == "float_round_to_float16":
-                return self._call("round_for_packing", *arguments)
+                return arguments[0]
         return value
 
     def _number(self, number: int, is_float: bool) -> int:

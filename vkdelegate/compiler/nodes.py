@@ -94,4 +94,6 @@ def _pipeline(
     constants |= {identifiers[name]: int(value) & 0xFFFFFFFF for name, value in given}
     constants[_LOCAL_SIZE_ID] = int(dict(given)["GROUP_SIZE"])
     subgroup_size = features.subgroup_size if "SUBGROUP_SIZE" in identifiers else 0
-    return PipelineSpec(linked.spirv, linked.slots, tuple(constants.items()), subgroup_size)
+    must_ask = features.float_controls and Quirk.KEEPS_INFINITIES not in target.quirks
+    spirv = linked.preserving_spirv if must_ask else linked.spirv
+    return PipelineSpec(spirv, linked.slots, tuple(constants.items()), subgroup_size)

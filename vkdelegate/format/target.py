@@ -39,13 +39,18 @@ class Features:
     fragment_conversions: bool = False  # sums reduce by row, and become left operands, in registers
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
+    float_controls: bool = False  # shaders can ask to keep float32's infinities, NaN and -0
 
 
 class Quirk(str, Enum):
     """Something that a driver does, and that no query of Vulkan reveals."""
 
     LOCKSTEP_SUBGROUPS = "lockstep_subgroups"  # see glsl/lib/cooperative.glsl
-    PACKS_HALVES_EXACTLY = "packs_halves_exactly"  # to the nearest even
+    PACKS_HALVES_EXACTLY = "packs_halves_exactly"  # see glsl/lib/halves.glsl
+    UNPACKS_HALVES_EXACTLY = "unpacks_halves_exactly"
+    KEEPS_INFINITIES = "keeps_infinities"  # see glsl/lib/infinities.glsl
+    PRECISE_IS_SLOW = "precise_is_slow"  # see glsl/packed/codes.glsl
+    NEEDS_BAKED_CONSTANTS = "needs_baked_constants"  # see glsl/baking.py
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Target:
     def restricted(self, level: str) -> Target:
         """This target held to one of `LEVELS`."""
         if level == "baseline":
-            return Target(tuning=self.tuning)
+            return Target(quirks=self.quirks & {Quirk.NEEDS_BAKED_CONSTANTS}, tuning=self.tuning)
         if level == "portable":
             return self.with_features(fragment=None, fragment_conversions=False, int8_fragment=None)
         return self

@@ -10,10 +10,12 @@ import struct
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from vkdelegate.glsl.module import Buffer, Function, Module, Op, load_module
+from vkdelegate.glsl.module import Buffer, Function, Module, Op, Words, load_module
 
 LITERAL = "literal"
 _FUNCTION_CLASS = 7
+_PRESERVING_CAPABILITY, _PRESERVING_MODE = 4466, 4461  # SignedZeroInfNanPreserve
+_FLOAT_CONTROLS = struct.unpack("<6I", b"SPV_KHR_float_controls\0\0")
 
 Statement = tuple[str, tuple[int, ...]]
 """A function and its arguments, or `LITERAL` and one uint.
@@ -67,6 +69,18 @@ class LinkedShader:
 
     @cached_property
     def spirv(self) -> bytes:
+        return self._assemble((), ())
+
+    @cached_property
+    def preserving_spirv(self) -> bytes:
+        """The same, but the driver may not ignore float32's infinities, NaN or sign of zero."""
+        main = self.module.functions["main"].identifier
+        capability = _instruction(Op.CAPABILITY, _PRESERVING_CAPABILITY)
+        extension = _instruction(Op.EXTENSION, *_FLOAT_CONTROLS)
+        mode = _instruction(Op.EXECUTION_MODE, main, _PRESERVING_MODE, 32)
+        return self._assemble(capability + extension, mode)
+
+    def _assemble(self, requirements: Words, modes: Words) -> bytes:
         module, writer = self.module, _Writer(self.module)
         decorations: list[int] = []
         bodies: list[int] = []
@@ -78,7 +92,10 @@ class LinkedShader:
         words = [
             *header,
             *module.capabilities,
+            *requirements,
+            *module.imports,
             *self._entry_point(),
+            *modes,
             *module.annotations,
             *decorations,
             *module.declarations,

@@ -21,7 +21,10 @@ class Op(IntEnum):
     SOURCE_EXTENSION = 4
     NAME = 5
     MEMBER_NAME = 6
+    EXTENSION = 10
     ENTRY_POINT = 15
+    EXECUTION_MODE = 16
+    CAPABILITY = 17
     TYPE_VOID = 19
     TYPE_INT = 21
     TYPE_FLOAT = 22
@@ -109,7 +112,8 @@ class Module:
         self.name = name
         words = _words(binary)
         self.header = words[:5]
-        self.capabilities: list[int] = []  # up to the entry point
+        self.capabilities: list[int] = []
+        self.imports: list[int] = []  # from there to the entry point
         self.entry_point: Words = ()
         self.annotations: list[int] = []  # from there to the types
         self.declarations: list[int] = []  # types, constants and global variables
@@ -149,6 +153,9 @@ class Module:
         if op == Op.ENTRY_POINT:
             self.entry_point = operands
             return
+        if op == Op.CAPABILITY:
+            self.capabilities += instruction
+            return
         if op == Op.NAME:
             self._names[operands[0]] = operands[1:]
         elif op == Op.MEMBER_NAME:
@@ -167,7 +174,7 @@ class Module:
         elif Op.TYPE_VOID <= op <= Op.TYPE_POINTER:
             self._read_type(op, operands[0], operands[1:])
         if op not in _DEBUG_OPS:
-            preamble = self.annotations if self.entry_point else self.capabilities
+            preamble = self.annotations if self.entry_point else self.imports
             (self.declarations if self._definitions else preamble).extend(instruction)
 
     def _read_type(self, op: int, identifier: int, operands: Words) -> None:

@@ -20,7 +20,7 @@ const bool EXPONENTIAL = KIND < LAYER_NORM;
 
 #define Partial float
 bool seeking_maximum;
-Partial combine(Partial a, Partial b) { return seeking_maximum ? max(a, b) : a + b; }
+Partial combine(Partial a, Partial b) { return seeking_maximum ? greater_of(a, b) : a + b; }
 
 #include "lib/team.glsl"
 
@@ -39,6 +39,17 @@ float include(float total, vec4 values, uint column, float identity) {
     return combine(total, combine(combine(values.x, values.y), combine(values.z, values.w)));
 }
 
+// The exponentials of values less their row's maximum. That difference may overflow.
+vec4 weights_of(vec4 values, float centre) {
+    vec4 weights = exp(values - centre);
+    if (KEEPS_INFINITIES) return weights;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        bool vanishes = is_below(values[i], centre - 128);
+        weights[i] = is_nan(values[i]) || !is_finite(centre) ? NOT_A_NUMBER : vanishes ? 0 : weights[i];
+    }
+    return weights;
+}
+
 void run() {
     uint row = min(team_index(), p.rows - 1);
     const uint stride = HELD * TEAM_SIZE * 4;
@@ -48,7 +59,7 @@ void run() {
     float centre = 0;
     if (KIND != RMS_NORM) {
         seeking_maximum = EXPONENTIAL;
-        float identity = EXPONENTIAL ? -INFINITY : 0;
+        float identity = EXPONENTIAL ? MINUS_INFINITY : 0;
         centre = identity;
         for (uint start = 0; start < end; start += stride) {
             if (!FITS) hold(row, start);
@@ -57,7 +68,7 @@ void run() {
         centre = EXPONENTIAL ? team_reduce(centre) : team_reduce(centre) / float(p.columns);
     }
     // A row of nothing but -inf has no maximum to subtract; attention wants zeros from it.
-    if (KIND == SAFE_SOFTMAX && is_infinite(centre) && centre < 0) centre = 0;
+    if (KIND == SAFE_SOFTMAX && is_minus_infinity(centre)) centre = 0;
 
     seeking_maximum = false;
     float spread = 0;
@@ -65,7 +76,7 @@ void run() {
         if (!FITS) hold(row, start);
         [[unroll]] for (uint i = 0; i < HELD; i++) {
             vec4 centred = held[i] - centre;
-            spread = include(spread, EXPONENTIAL ? exp(centred) : centred * centred, column_of(start, i), 0);
+            spread = include(spread, EXPONENTIAL ? weights_of(held[i], centre) : centred * centred, column_of(start, i), 0);
         }
     }
     spread = team_reduce(spread);
@@ -77,7 +88,7 @@ void run() {
         if (!FITS) hold(row, start);
         [[unroll]] for (uint i = 0; i < HELD; i++) {
             vec4 centred = held[i] - centre;
-            vec4 values = KIND == LOG_SOFTMAX ? centred - log(spread) : (EXPONENTIAL ? exp(centred) : centred) * scale;
+            vec4 values = KIND == LOG_SOFTMAX ? centred - keeping_nan(spread, log(spread)) : (EXPONENTIAL ? weights_of(held[i], centre) : centred) * scale;
             if (column_of(start, i) < p.columns) emit4(row, column_of(start, i), p.columns, values);
         }
     }

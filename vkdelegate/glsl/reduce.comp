@@ -20,7 +20,7 @@ layout(constant_id = 2) const bool WANTS_COLUMN = false;
 const uint NO_COLUMN = ~0u;
 
 Partial identity() {
-    float real = OPERATION == SUM ? 0 : OPERATION == PRODUCT ? 1 : OPERATION == MAXIMUM ? -INFINITY : INFINITY;
+    float real = OPERATION == SUM ? 0 : OPERATION == PRODUCT ? 1 : OPERATION == MAXIMUM ? MINUS_INFINITY : INFINITY;
     Long whole = OPERATION == MAXIMUM ? Long(0, 1u << 31) : OPERATION == MINIMUM ? Long(~0u, ~0u >> 1) : Long(OPERATION, 0);
     return Partial(ON_FLOATS ? Long(floatBitsToUint(real), 0) : whole, NO_COLUMN);
 }
@@ -29,7 +29,7 @@ Partial identity() {
 bool beats(Partial a, Partial b) {
     if (!ON_FLOATS) return OPERATION == MAXIMUM ? is_less(b.xy, a.xy) : is_less(a.xy, b.xy);
     float x = uintBitsToFloat(a.x), y = uintBitsToFloat(b.x);
-    return !is_nan(y) && (is_nan(x) || (OPERATION == MAXIMUM ? x > y : x < y));
+    return !is_nan(y) && (is_nan(x) || (OPERATION == MAXIMUM ? is_below(y, x) : is_below(x, y)));
 }
 
 Partial combine(Partial a, Partial b) {

@@ -32,6 +32,8 @@ layout(constant_id = 9) const uint WINDOW = 0;
 
 // Scores are kept in units of log 2, and finite ones above LOWEST.
 const float LOWEST = -1e37;
+// The bias of a key that a query does not see.
+#define HIDDEN (KEEPS_INFINITIES ? MINUS_INFINITY : -LARGEST)
 
 uint first_query, start_key, end_key, past_keys, first_row, query_start, key_start, value_start;
 
@@ -62,15 +64,16 @@ vec4 score_bias(uint query, uint key) {
         bias = fetch4(first_row + min(query, p.queries - 1), min(key, (p.keys - 1) & ~3u), p.keys, 0);
         // Masks often hold the lowest float, which must stay finite and keep its order.
         [[unroll]] for (uint i = 0; i < 4; i++) {
-            bias[i] = bias[i] < 0.5 * LOWEST ? bias[i] * 0.006 + 0.75 * LOWEST : bias[i] * LOG2_E;
+            float scaled = bias[i] < 0.5 * LOWEST ? bias[i] * 0.006 + 0.75 * LOWEST : bias[i] * LOG2_E;
+            bias[i] = !KEEPS_INFINITIES && is_minus_infinity(bias[i]) ? HIDDEN : scaled;
         }
     }
     uint start = start_key_of(query);  // keys before it wrap around to huge ones
-    return mix(vec4(-INFINITY), bias, lessThan(key - start + uvec4(0, 1, 2, 3), uvec4(end_key_of(query) - start)));
+    return mix(vec4(HIDDEN), bias, lessThan(key - start + uvec4(0, 1, 2, 3), uvec4(end_key_of(query) - start)));
 }
 
 // A key that comes later is hidden even if its score is NaN. As in PyTorch, a mask is only added.
-float biased(float score, float bias) { return CAUSAL && floatBitsToUint(bias) == 0xFF800000u ? bias : score + bias; }
+float biased(float score, float bias) { return CAUSAL && floatBitsToUint(bias) == floatBitsToUint(HIDDEN) ? bias : score + bias; }
 
 float inverse_total(float total) {
     return floatBitsToUint(total) != 0 ? 1 / total : EMPTY_IS_ZERO ? 0 : NOT_A_NUMBER;

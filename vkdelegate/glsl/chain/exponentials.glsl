@@ -12,7 +12,7 @@ float small_expm1(float x) {
 }
 
 float float_exp(float x) {
-    float bounded = clamp(x, -105.0, 89.0), twos = roundEven(bounded * LOG2_E);
+    float bounded = clamp(tamed(x, 105), -105.0, 89.0), twos = roundEven(bounded * LOG2_E);
     precise float rest = bounded - twos * LN_2_HIGH - twos * LN_2_LOW;
     return is_nan(x) ? x : times_power_of_two(1 + small_expm1(rest), int(twos));
 }
@@ -32,7 +32,7 @@ vec2 split_logarithm(float x) {
 float logarithm(float x, float high, float low, float scale) {
     vec2 parts = split_logarithm(x);
     precise float sum = parts.x * high + (parts.x * low + parts.y * scale);
-    return is_zero(x) ? -INFINITY : has_sign(x) ? NOT_A_NUMBER : is_finite(x) ? sum : x;
+    return is_zero(x) ? MINUS_INFINITY : has_sign(x) ? NOT_A_NUMBER : is_finite(x) ? sum : x;
 }
 
 float float_log(float x) { return logarithm(x, LN_2_HIGH, LN_2_LOW, 1); }
@@ -98,8 +98,8 @@ float float_sinh(float x) {
 float float_tanh(float x) {
     float z = x * x;
     float series = -0.333332837 + z * (0.133314908 + z * (-0.0537434779 + z * (0.0206505191 - z * 0.00571696507)));
-    float size = abs(x) < 0.625 ? x + x * z * series : 1 - 2 / (exp2(2 * LOG2_E * abs(x)) + 1);
-    return float_copysign(size, x);
+    float size = abs(x) < 0.625 ? x + x * z * series : 1 - 2 / (exp2(2 * LOG2_E * abs(tamed(x, 10))) + 1);
+    return keeping_nan(x, float_copysign(size, x));
 }
 
 float float_asinh(float x) {
@@ -141,5 +141,5 @@ float float_erf(float x) {
     float z = x * x;
     float series = -0.026854435 + z * (0.00518951798 + z * (-0.000802069844 + z * 7.88866746e-5));
     series = x * (1.12837911 + z * (-0.37612626 + z * (0.112835996 + z * series)));
-    return z < 1 || is_nan(x) ? series : float_copysign(1 - 2 * normal_tail(sqrt(2.0) * abs(x)), x);
+    return abs(x) < 1 || is_nan(x) ? series : float_copysign(1 - 2 * normal_tail(sqrt(2.0) * abs(tamed(x, 16))), x);
 }

@@ -6,14 +6,15 @@ bool is_zero(float x) { return floatBitsToUint(x) << 1 == 0; }
 bool is_finite(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) < 0x7F800000u; }
 bool is_below_zero(float x) { return has_sign(x) && !is_zero(x); }
 bool are_ordered(float a, float b) { return !is_nan(a) && !is_nan(b); }
+bool are_equal(float a, float b) { return are_ordered(a, b) && (KEEPS_INFINITIES ? a == b : rank_of(a) == rank_of(b)); }
 
-Long float_equal(float a, float b) { return long_of(are_ordered(a, b) && a == b); }
-Long float_not_equal(float a, float b) { return long_of(!are_ordered(a, b) || a != b); }
-Long float_less(float a, float b) { return long_of(are_ordered(a, b) && a < b); }
-Long float_less_equal(float a, float b) { return long_of(are_ordered(a, b) && a <= b); }
+Long float_equal(float a, float b) { return long_of(are_equal(a, b)); }
+Long float_not_equal(float a, float b) { return long_of(!are_equal(a, b)); }
+Long float_less(float a, float b) { return long_of(are_ordered(a, b) && is_below(a, b)); }
+Long float_less_equal(float a, float b) { return long_of(are_ordered(a, b) && !is_below(b, a)); }
 float float_where(Long condition, float a, float b) { return condition.x != 0 ? a : b; }
-float float_minimum(float a, float b) { return are_ordered(a, b) ? min(a, b) : NOT_A_NUMBER; }
-float float_maximum(float a, float b) { return are_ordered(a, b) ? max(a, b) : NOT_A_NUMBER; }
+float float_minimum(float a, float b) { return are_ordered(a, b) ? lesser_of(a, b) : NOT_A_NUMBER; }
+float float_maximum(float a, float b) { return are_ordered(a, b) ? greater_of(a, b) : NOT_A_NUMBER; }
 
 float float_add(float a, float b) { return a + b; }
 float float_subtract(float a, float b) { return a - b; }
@@ -33,10 +34,7 @@ Long float_isinf(float x) { return long_of(is_infinite(x)); }
 Long float_signbit(float x) { return long_of(has_sign(x)); }
 
 // An int32 that sorts as PyTorch sorts floats: the zeros are equal, and NaN comes last.
-Long float_sort_key(float x) {
-    int size = floatBitsToInt(x) & 0x7FFFFFFF;
-    return long_of(is_nan(x) ? 0x7FFFFFFF : has_sign(x) ? -size : size);
-}
+Long float_sort_key(float x) { return long_of(is_nan(x) ? 0x7FFFFFFF : rank_of(x)); }
 
 float float_floor(float x) { return floor(x); }
 float float_ceil(float x) { return ceil(x); }
@@ -55,15 +53,10 @@ Long float_to_long(float x) {
 // Not by packing and unpacking, which NVIDIA's compiler takes to cancel out.
 float float_round_to_float16(float x) {
     uint bits = floatBitsToUint(x) & 0x7FFFFFFFu;
-    uint normal = (bits + 0xFFFu + (bits >> 13 & 1u)) & 0xFFFFE000u;
-    uint subnormal = floatBitsToUint(roundEven(abs(x) * 16777216.0) * 5.9604644775390625e-8);
-    uint finite = bits < 0x38800000u ? subnormal : normal;
+    uint subnormal = floatBitsToUint(roundEven(abs(x) * HALF_STEPS) * (1 / HALF_STEPS));
+    uint finite = bits < LEAST_NORMAL_HALF ? subnormal : with_half_digits(bits);
     uint beyond = bits > 0x7F800000u ? 0x7FC00000u : 0x7F800000u;
-    return float_copysign(uintBitsToFloat(bits < 0x477FF000u ? finite : beyond), x);
+    return float_copysign(uintBitsToFloat(bits < HALF_OVERFLOW ? finite : beyond), x);
 }
-
-// A device may round toward zero when it packs halves, or drop the subnormal ones.
-layout(constant_id = 98) const bool PACKS_HALVES_EXACTLY = false;
-float round_for_packing(float x) { return PACKS_HALVES_EXACTLY ? x : float_round_to_float16(x); }
 
 float float_round_to_bfloat16(float x) { return uintBitsToFloat(bfloat16_bits(x) << 16); }

@@ -33,5 +33,7 @@ uint ceil_div(uint value, uint divisor) { return (value + divisor - 1) / divisor
 layout(constant_id = 88) const bool SMALL_DIVIDENDS = false;
 uint quotient(uint value, uint divisor) { return SMALL_DIVIDENDS ? uint((value + 0.5) / divisor) : value / divisor; }
 
+#include "lib/infinities.glsl"
+#include "lib/halves.glsl"
 #include "lib/types.glsl"
 #include "lib/buffers.glsl"

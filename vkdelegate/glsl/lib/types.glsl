@@ -7,13 +7,6 @@ const uint UINT8 = 7, BOOL = 8, INT4 = 9;
 // A 64-bit integer in two's complement, the low word first.
 #define Long uvec2
 
-#define INFINITY uintBitsToFloat(0x7F800000u)
-#define NOT_A_NUMBER uintBitsToFloat(0x7FC00000u)
-
-// These test bits, because compilers may assume that isnan() and isinf() are never true.
-bool is_nan(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) > 0x7F800000u; }
-bool is_infinite(float x) { return (floatBitsToUint(x) & 0x7FFFFFFFu) == 0x7F800000u; }
-
 Long long_of(int value) { return Long(value, value >> 31); }
 Long long_of(bool value) { return Long(value ? 1u : 0u, 0u); }
 
@@ -28,7 +21,7 @@ uint word_index(uint index, uint type) { return index / (32 / bits_of(type)); }
 int bit_index(uint index, uint type) { return int(index * bits_of(type) % 32); }
 
 vec2 unpack_pair(uint word, uint type) {
-    return type == FLOAT16 ? unpackHalf2x16(word) : uintBitsToFloat(uvec2(word << 16, word & 0xFFFF0000u));
+    return type == FLOAT16 ? unpack_halves(word) : uintBitsToFloat(uvec2(word << 16, word & 0xFFFF0000u));
 }
 
 uint bfloat16_bits(float x) {
@@ -37,7 +30,7 @@ uint bfloat16_bits(float x) {
 }
 
 uint pack_pair(vec2 pair, uint type) {
-    return type == FLOAT16 ? packHalf2x16(pair) : bfloat16_bits(pair.x) | bfloat16_bits(pair.y) << 16;
+    return type == FLOAT16 ? pack_halves(pair) : bfloat16_bits(pair.x) | bfloat16_bits(pair.y) << 16;
 }
 
 float unpack_float(uint word, uint index, uint type) {

@@ -11,9 +11,19 @@ const bool IS_E2M1 = FORMAT == FLOAT4_E2M1;
 const uint CODE_BITS = FORMAT == FLOAT32 ? 32 : FORMAT <= BFLOAT16 ? 16 : FORMAT >= INT4 ? 4 : 8;
 const int E8M0_BIAS = 127;
 
+// On Metal, each `precise` operation is a call that cannot be optimized.
+layout(constant_id = 123) const bool PRECISE_IS_SLOW = false;
+
+vec4 convert_integers(uint word) {
+    const uint bits = FORMAT == INT4 ? 4 : 8;
+    uvec4 at_top = uvec4(word) << 32 - bits * uvec4(1, 2, 3, 4);
+    return FORMAT == UINT8 ? vec4(at_top >> 32 - bits) : vec4(ivec4(at_top) >> 32 - bits);
+}
+
 // The four integers at the low end of a word, less `zero`. Converting is slow, so each one becomes
 // the last digits of a large float, which is then subtracted.
 vec4 decode_integers(uint word, float zero) {
+    if (PRECISE_IS_SLOW) return convert_integers(word) - zero;
     uvec4 fields = FORMAT == INT4 ? uvec4(word) & uvec4(0xF, 0xF0, 0xF00, 0xF000)
                                   : uvec4(word, word, word >> 16, word >> 16) & uvec4(0xFF, 0xFF00, 0xFF, 0xFF00);
     uvec4 origins = FORMAT == INT4 ? uvec4(0x4B000008, 0x49000080, 0x47000800, 0x45008000)

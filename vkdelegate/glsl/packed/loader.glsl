@@ -44,7 +44,7 @@ Chunk e2m1_halves(uvec4 fetched) {
 Chunk b_decoded(Chunk fetched) {
     if (IS_E2M1) return e2m1_halves(fetched);
     vec4 low = decode_weights(fetched.x, fetched), high = decode_weights(CODE_BITS == 8 ? fetched.y : fetched.x >> 16, fetched);
-    return Chunk(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+    return Chunk(pack_factors(low.xy), pack_factors(low.zw), pack_factors(high.xy), pack_factors(high.zw));
 }
 
 #else
