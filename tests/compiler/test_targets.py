@@ -51,7 +51,7 @@ def on_metal(vendor, size, version=10401):
 def test_what_a_device_gets_to_use(device, family, subgroup_size, has_matrices):
     verdict = targets.judge(device)
     features, notes = verdict.target.features, " ".join(verdict.notes)
-    assert (verdict.family, features.subgroup_size, verdict.refusal) == (family, subgroup_size, "")
+    assert (verdict.family, features.subgroup_size) == (family, subgroup_size)
     assert bool(features.fragment) == bool(features.int8_fragment) == has_matrices
     assert ("Subgroups are not used" in notes) == (not subgroup_size)
     assert ("Matrix units" in notes) == (features.fragment != device.features.fragment)
@@ -59,7 +59,8 @@ def test_what_a_device_gets_to_use(device, family, subgroup_size, has_matrices):
 
 def test_nvidia_keeps_all_that_it_offers_and_the_measured_tuning():
     h100 = report(Vendor.NVIDIA, 32, (32, 32), name="H100", driver=Driver.NVIDIA, cores=132)
-    quirks = frozenset({Quirk.PACKS_HALVES_EXACTLY})
+    exact = Quirk.PACKS_HALVES_EXACTLY, Quirk.UNPACKS_HALVES_EXACTLY, Quirk.KEEPS_INFINITIES
+    quirks = frozenset(exact)
     expected = Target("H100", replace(MATRICES, subgroup_size=32), quirks, Tuning(cores=132))
     assert targets.judge(h100).target == expected
 
@@ -76,9 +77,10 @@ def test_cores_come_from_the_driver_then_from_the_name():
     assert (cores(), cores(name=name), cores(name=name, cores=3)) == (6, 32, 3)
 
 
-def test_old_moltenvk_is_refused():
-    assert "1.3.0 or newer" in targets.judge(on_metal(Vendor.APPLE, 32, 10211)).refusal
-    assert not targets.judge(on_metal(Vendor.APPLE, 32, 10300)).refusal
+@pytest.mark.parametrize("level", LEVELS)
+def test_old_moltenvk_gets_baked_constants(level):
+    old, new = (targets.judge(on_metal(Vendor.APPLE, 32, at)).target for at in (10211, 10300))
+    assert Quirk.NEEDS_BAKED_CONSTANTS in old.restricted(level).quirks - new.quirks
 
 
 @pytest.mark.parametrize("name", targets.NAMES)

@@ -206,16 +206,13 @@ def test_a_target_with_subgroups_that_the_device_lacks(restrict):
         check(torch.nn.LayerNorm(96), torch.randn(5, 96))
 
 
-def test_a_refused_driver_is_listed_with_the_reason_and_never_used(play, monkeypatch, capsys):
-    sound = replace(instance.choose_device(), index=1, kind="software")
+def test_old_moltenvk_runs_with_baked_constants_and_is_listed_with_the_reason(play, capsys):
     old = a_gpu(Vendor.APPLE, 2, driverVersion=10211)
-    refused = play(General=old, Driver={"driverID": vk.VK_DRIVER_ID_MOLTENVK})
-    with pytest.raises(vkdelegate.DeviceError, match=r"Install MoltenVK 1\.3\.0"):
-        STATE.load()
-    monkeypatch.setattr(instance, "_devices", [refused, sound])
-    assert instance.choose_device() is sound
+    play(General=old, Driver={"driverID": vk.VK_DRIVER_ID_MOLTENVK})
+    with STATE.load() as model:
+        STATE.assert_answers(model)
     assert main(["devices"]) == 0
-    assert "0: Refused. MoltenVK before 1.3.0" in capsys.readouterr().out
+    assert "0: Specialization constants are baked" in capsys.readouterr().out
 
 
 def test_matrices_need_float16_sums_too(matrix_units, monkeypatch):

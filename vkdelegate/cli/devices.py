@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from vkdelegate.vk.physical import PhysicalDevice
 
 _FIELDS = ("index", "name", "kind", "driver", "api_version", "memory_bytes")
-_VERDICT = ("family", "notes", "refusal")
+_VERDICT = ("family", "notes")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +56,7 @@ def _show(devices: list[PhysicalDevice], chosen: int | None, as_json: bool) -> N
     heads = "index", "name", "kind", "family", "memory", "matrix units", "Vulkan", "driver"
     print_table(heads, rows)
     for device in devices:
-        for note in [f"Refused. {device.refusal}"] if device.refusal else device.notes:
+        for note in device.notes:
             print(f"{device.index}: {note}")
 
 

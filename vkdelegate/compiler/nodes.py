@@ -9,6 +9,8 @@ from vkdelegate.compiler.linking import link_chains
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.executable import PipelineSpec
 from vkdelegate.format.target import Quirk, Target
+from vkdelegate.glsl.baking import bake
+from vkdelegate.glsl.bypasses import with_bypasses
 from vkdelegate.glsl.link import LinkedShader
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
@@ -96,4 +98,8 @@ def _pipeline(
     subgroup_size = features.subgroup_size if "SUBGROUP_SIZE" in identifiers else 0
     must_ask = features.float_controls and Quirk.KEEPS_INFINITIES not in target.quirks
     spirv = linked.preserving_spirv if must_ask else linked.spirv
+    if Quirk.NEEDS_BAKED_CONSTANTS in target.quirks:
+        spirv, constants = bake(spirv, constants), {}
+    if Quirk.STALLS_ON_BRANCHES in target.quirks:
+        spirv = with_bypasses(spirv)
     return PipelineSpec(spirv, linked.slots, tuple(constants.items()), subgroup_size)

@@ -41,7 +41,6 @@ class Verdict(NamedTuple):
     target: Target
     family: str
     notes: tuple[str, ...]  # what the device offers and does not get to use, and why
-    refusal: str  # why nothing may run on it, if that is so
 
 
 def _features(shared_kib: int, subgroup_size: int, fragment: Fragment | None = None) -> Features:
@@ -170,16 +169,9 @@ def judge(device: DeviceReport) -> Verdict:
     if objection and (device.features.fragment or device.features.int8_fragment):
         notes.append(f"Matrix units are not used: {objection}.")
         target = target.restricted("portable")
-    return Verdict(target, name, tuple(notes), _refusal(device))
-
-
-def _refusal(device: DeviceReport) -> str:
-    if device.driver == Driver.MOLTENVK and device.driver_version < _SOUND_MOLTENVK:
-        return (
-            "MoltenVK before 1.3.0 ignores the sizes that specialization constants give to arrays, "
-            "so results would be wrong. Install MoltenVK 1.3.0 or newer."
-        )
-    return ""
+    if Quirk.NEEDS_BAKED_CONSTANTS in target.quirks:
+        notes.append("Specialization constants are baked into shaders: the driver mishandles them.")
+    return Verdict(target, name, tuple(notes))
 
 
 def _subgroup_objection(device: DeviceReport, family: Family) -> str:
@@ -218,8 +210,18 @@ def _cores(device: DeviceReport, family: Family) -> int:
 
 
 def _quirks(device: DeviceReport) -> frozenset[Quirk]:
+    is_lavapipe, is_nvidia = device.name.startswith("llvmpipe"), device.driver == Driver.NVIDIA
+    is_metal, is_swiftshader = device.driver == Driver.MOLTENVK, device.driver == Driver.SWIFTSHADER
+    is_old_metal = is_metal and device.driver_version < _SOUND_MOLTENVK
+    # Desktop GPUs widen a half with one instruction, which keeps subnormal ones.
+    is_desktop = device.vendor in (Vendor.NVIDIA, Vendor.AMD, Vendor.INTEL, Vendor.APPLE)
     applies = {
-        Quirk.LOCKSTEP_SUBGROUPS: device.name.startswith("llvmpipe"),
-        Quirk.PACKS_HALVES_EXACTLY: device.driver == Driver.NVIDIA,
+        Quirk.LOCKSTEP_SUBGROUPS: is_lavapipe,
+        Quirk.PACKS_HALVES_EXACTLY: is_nvidia,
+        Quirk.UNPACKS_HALVES_EXACTLY: is_desktop or is_lavapipe or is_swiftshader,
+        Quirk.KEEPS_INFINITIES: is_nvidia,
+        Quirk.PRECISE_IS_SLOW: is_metal,
+        Quirk.NEEDS_BAKED_CONSTANTS: is_old_metal or is_swiftshader,
+        Quirk.STALLS_ON_BRANCHES: is_swiftshader,
     }
     return frozenset(quirk for quirk, found in applies.items() if found)

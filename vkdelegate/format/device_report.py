@@ -23,6 +23,7 @@ class Driver(IntEnum):
     """Values of `VkDriverId`."""
 
     NVIDIA = 4
+    SWIFTSHADER = 10
     MOLTENVK = 14
 
 

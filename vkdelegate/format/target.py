@@ -51,6 +51,11 @@ class Quirk(str, Enum):
     KEEPS_INFINITIES = "keeps_infinities"  # see glsl/lib/infinities.glsl
     PRECISE_IS_SLOW = "precise_is_slow"  # see glsl/packed/codes.glsl
     NEEDS_BAKED_CONSTANTS = "needs_baked_constants"  # see glsl/baking.py
+    STALLS_ON_BRANCHES = "stalls_on_branches"  # see glsl/bypasses.py
+
+
+# Without these, no shader works on the drivers that have them.
+_FAULTS = frozenset({Quirk.NEEDS_BAKED_CONSTANTS, Quirk.STALLS_ON_BRANCHES})
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Target:
     def restricted(self, level: str) -> Target:
         """This target held to one of `LEVELS`."""
         if level == "baseline":
-            return Target(quirks=self.quirks & {Quirk.NEEDS_BAKED_CONSTANTS}, tuning=self.tuning)
+            return Target(quirks=self.quirks & _FAULTS, tuning=self.tuning)
         if level == "portable":
             return self.with_features(fragment=None, fragment_conversions=False, int8_fragment=None)
         return self

@@ -6,16 +6,16 @@ of the shader's other GLSL functions, and drops every function that is then unre
 
 from __future__ import annotations
 
-import struct
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from vkdelegate.glsl.module import Buffer, Function, Module, Op, Words, load_module
+from vkdelegate.glsl.instructions import Op, Words, assembled, instruction, words_of
+from vkdelegate.glsl.module import Buffer, Function, Module, load_module
 
 LITERAL = "literal"
 _FUNCTION_CLASS = 7
 _PRESERVING_CAPABILITY, _PRESERVING_MODE = 4466, 4461  # SignedZeroInfNanPreserve
-_FLOAT_CONTROLS = struct.unpack("<6I", b"SPV_KHR_float_controls\0\0")
+_FLOAT_CONTROLS = words_of(b"SPV_KHR_float_controls\0\0")
 
 Statement = tuple[str, tuple[int, ...]]
 """A function and its arguments, or `LITERAL` and one uint.
@@ -75,9 +75,9 @@ class LinkedShader:
     def preserving_spirv(self) -> bytes:
         """The same, but the driver may not ignore float32's infinities, NaN or sign of zero."""
         main = self.module.functions["main"].identifier
-        capability = _instruction(Op.CAPABILITY, _PRESERVING_CAPABILITY)
-        extension = _instruction(Op.EXTENSION, *_FLOAT_CONTROLS)
-        mode = _instruction(Op.EXECUTION_MODE, main, _PRESERVING_MODE, 32)
+        capability = instruction(Op.CAPABILITY, _PRESERVING_CAPABILITY)
+        extension = instruction(Op.EXTENSION, *_FLOAT_CONTROLS)
+        mode = instruction(Op.EXECUTION_MODE, main, _PRESERVING_MODE, 32)
         return self._assemble(capability + extension, mode)
 
     def _assemble(self, requirements: Words, modes: Words) -> bytes:
@@ -88,27 +88,25 @@ class LinkedShader:
             stub_body = self._stub_bodies.get(function.identifier)
             bodies += writer.fill(function, stub_body) if stub_body else function.body.words
             decorations += function.body.decorations
-        header = (*module.header[:3], writer.next_id, 0)
-        words = [
-            *header,
-            *module.capabilities,
-            *requirements,
-            *module.imports,
-            *self._entry_point(),
-            *modes,
-            *module.annotations,
-            *decorations,
-            *module.declarations,
-            *writer.constants,
-            *bodies,
+        sections = [
+            module.capabilities,
+            requirements,
+            module.imports,
+            self._entry_point(),
+            modes,
+            module.annotations,
+            decorations,
+            module.declarations,
+            writer.constants,
+            bodies,
         ]
-        return struct.pack(f"={len(words)}I", *words)
+        return assembled(module.header, writer.next_id, sections)
 
     def _entry_point(self) -> tuple[int, ...]:
         """Newer SPIR-V lists buffers there, and the pipeline's layout has only those in use."""
         head, listed = self.module.entry_point[:4], self.module.entry_point[4:]  # up to "main"
         unused = {at for at, buffer in self.module.buffers.items() if buffer not in self.buffers}
-        return _instruction(Op.ENTRY_POINT, *head, *[at for at in listed if at not in unused])
+        return instruction(Op.ENTRY_POINT, *head, *[at for at in listed if at not in unused])
 
 
 @lru_cache(maxsize=1024)
@@ -134,11 +132,11 @@ class _Writer:
         values: list[tuple[int, int]] = []  # (type, identifier)
         for pointer, parameter in stub.body.parameters:
             values.append((module.pointees[pointer], self._new_id()))
-            code += _instruction(Op.LOAD, *values[-1], parameter)
+            code += instruction(Op.LOAD, *values[-1], parameter)
         for name, arguments in stub_body.statements:
             if name == LITERAL:
                 values.append((self._uint, self._new_id()))
-                self.constants += _instruction(Op.CONSTANT, *values[-1], *arguments)
+                self.constants += instruction(Op.CONSTANT, *values[-1], *arguments)
                 continue
             callee, passed = module.functions[name], []
             # GLSL passes every argument through a variable of its own.
@@ -149,18 +147,14 @@ class _Writer:
                         f"{name} was given a {module.type_names[kind]}: {module.signature(name)}"
                     )
                 passed.append(self._new_id())
-                variables += _instruction(Op.VARIABLE, pointer, passed[-1], _FUNCTION_CLASS)
-                code += _instruction(Op.STORE, passed[-1], value)
+                variables += instruction(Op.VARIABLE, pointer, passed[-1], _FUNCTION_CLASS)
+                code += instruction(Op.STORE, passed[-1], value)
             values.append((callee.returns, self._new_id()))
-            code += _instruction(Op.FUNCTION_CALL, *values[-1], callee.identifier, *passed)
+            code += instruction(Op.FUNCTION_CALL, *values[-1], callee.identifier, *passed)
         if module.type_names[stub.returns] == "void":
-            code += _instruction(Op.RETURN)
+            code += instruction(Op.RETURN)
         else:
-            code += _instruction(Op.RETURN_VALUE, values[-1][1])
+            code += instruction(Op.RETURN_VALUE, values[-1][1])
         head = stub.body.words[: 5 + 3 * len(stub.body.parameters)]
-        label, end = _instruction(Op.LABEL, self._new_id()), _instruction(Op.FUNCTION_END)
+        label, end = instruction(Op.LABEL, self._new_id()), instruction(Op.FUNCTION_END)
         return [*head, *label, *variables, *code, *end]
-
-
-def _instruction(op: Op, *operands: int) -> tuple[int, ...]:
-    return (len(operands) + 1 << 16 | op, *operands)

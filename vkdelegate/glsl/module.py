@@ -4,50 +4,15 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from enum import IntEnum
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from vkdelegate.glsl.instructions import NO_CONTRACTION, SPEC_ID, Op, Words, words_of
+
 PUSH_CONSTANT_BYTES = 128
 
-Words = tuple[int, ...]
-
-
-class Op(IntEnum):
-    """The SPIR-V opcodes that reading and linking involve."""
-
-    SOURCE = 3
-    SOURCE_EXTENSION = 4
-    NAME = 5
-    MEMBER_NAME = 6
-    EXTENSION = 10
-    ENTRY_POINT = 15
-    EXECUTION_MODE = 16
-    CAPABILITY = 17
-    TYPE_VOID = 19
-    TYPE_INT = 21
-    TYPE_FLOAT = 22
-    TYPE_VECTOR = 23
-    TYPE_POINTER = 32
-    CONSTANT = 43
-    FUNCTION = 54
-    FUNCTION_PARAMETER = 55
-    FUNCTION_END = 56
-    FUNCTION_CALL = 57
-    VARIABLE = 59
-    LOAD = 61
-    STORE = 62
-    ACCESS_CHAIN = 65
-    DECORATE = 71
-    MEMBER_DECORATE = 72
-    LABEL = 248
-    RETURN = 253
-    RETURN_VALUE = 254
-    COOPERATIVE_MATRIX_REDUCE = 5366
-
-
-_SPEC_ID, _NON_WRITABLE, _BINDING, _OFFSET, _NO_CONTRACTION = 1, 24, 33, 35, 42
+_NON_WRITABLE, _BINDING, _OFFSET = 24, 33, 35
 _PUSH_CONSTANT_CLASS = 9
 _ARITHMETIC = range(126, 149)  # OpSNegate to OpDot
 _DEBUG_OPS = frozenset({Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME})
@@ -87,7 +52,7 @@ class Function:
     @cached_property
     def body(self) -> Body:
         buffers, precise = self._module.buffers, self._module.precise
-        words = _words(self._code)
+        words = words_of(self._code)
         body, position = Body(words, [], set(), set(), []), 0
         while position < len(words):
             length, op = divmod(words[position], 1 << 16)
@@ -101,7 +66,7 @@ class Function:
                 body.buffers.add(buffers[words[position + 3]])
             elif op in _ARITHMETIC and words[position + 2] in precise:
                 body.decorations.extend(
-                    (3 << 16 | Op.DECORATE, words[position + 2], _NO_CONTRACTION)
+                    (3 << 16 | Op.DECORATE, words[position + 2], NO_CONTRACTION)
                 )
             position += length
         return body
@@ -110,7 +75,7 @@ class Function:
 class Module:
     def __init__(self, name: str, binary: bytes) -> None:
         self.name = name
-        words = _words(binary)
+        words = words_of(binary)
         self.header = words[:5]
         self.capabilities: list[int] = []
         self.imports: list[int] = []  # from there to the entry point
@@ -139,8 +104,8 @@ class Module:
         )
         self._find_functions(binary, 4 * position)
         for target, decorations in self._decorations.items():
-            if _SPEC_ID in decorations and target in self._names:
-                self.constants[self._name(target)] = decorations[_SPEC_ID]
+            if SPEC_ID in decorations and target in self._names:
+                self.constants[self._name(target)] = decorations[SPEC_ID]
 
     def signature(self, name: str) -> tuple[str, list[str]]:
         """The GLSL types that a function returns and takes."""
@@ -160,7 +125,7 @@ class Module:
             self._names[operands[0]] = operands[1:]
         elif op == Op.MEMBER_NAME:
             self._names[operands[0], operands[1]] = operands[2:]
-        elif op == Op.DECORATE and operands[1] == _NO_CONTRACTION:
+        elif op == Op.DECORATE and operands[1] == NO_CONTRACTION:
             self.precise.add(operands[0])
             return  # it goes wherever its function goes
         elif op == Op.DECORATE:
@@ -230,7 +195,3 @@ class Module:
 @cache
 def load_module(name: str) -> Module:
     return Module(name, (Path(__file__).parent / "spirv" / f"{name}.spv").read_bytes())
-
-
-def _words(code: bytes) -> Words:
-    return struct.unpack(f"<{len(code) // 4}I", code)

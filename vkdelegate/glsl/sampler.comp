@@ -41,7 +41,6 @@ bool has_top_p() { return work_words[TOP_P] != ~0u; }
 
 // Keys rise as scores fall. NaN comes first, so that it is noticed, and a missing token last.
 const uint PLUS_INFINITY_KEY = 0x007FFFFFu, MINUS_INFINITY_KEY = 0xFF800000u, NO_KEY = ~0u;
-const float LARGEST = 3.4028234e38;
 
 uint flip(uint bits) { return bits < 0x80000000u ? 0x7FFFFFFFu - bits : bits; }
 float score_of(uint key) { return uintBitsToFloat(flip(key)); }

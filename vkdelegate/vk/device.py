@@ -39,8 +39,6 @@ def open_device(selector: int | str | None = None) -> Device:
 
 class Device:
     def __init__(self, physical: offers.PhysicalDevice, level: str) -> None:
-        if physical.refusal:
-            raise DeviceError(f"{physical.name} cannot be used. {physical.refusal}")
         self.physical = physical
         self.name = physical.name
         self.target = physical.target.restricted(level)
@@ -68,6 +66,8 @@ class Device:
             extensions.append(offers.COOPERATIVE_EXTENSION)
         if features.int8_fragment:
             needed |= offers.INT8_COOPERATIVE_FEATURES
+        if features.float_controls:
+            extensions += self.physical.extensions & {offers.FLOAT_CONTROLS_EXTENSION}
         if features.packed_dot:
             needed |= offers.DOT_FEATURES
         if features.fragment_conversions:

@@ -75,7 +75,7 @@ def choose_device(selector: int | str | None = None) -> PhysicalDevice:
             f"No Vulkan device matches {wanted!r}. Give an index or part of a name ({known})."
         )
     ranks = list(KINDS.values())
-    return min(matches, key=lambda device: (bool(device.refusal), ranks.index(device.kind)))
+    return min(matches, key=lambda device: ranks.index(device.kind))
 
 
 def _find_devices() -> list[PhysicalDevice]:

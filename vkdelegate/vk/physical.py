@@ -38,6 +38,7 @@ INT8_COOPERATIVE_FEATURES = COOPERATIVE_FEATURES | {
     "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16", "shaderInt8"),
 }
 DOT_FEATURES = {"VkPhysicalDeviceShaderIntegerDotProductFeatures": ("shaderIntegerDotProduct",)}
+FLOAT_CONTROLS_EXTENSION = "VK_KHR_shader_float_controls"  # part of Vulkan 1.2
 
 # Element indices are 32 bits wide in shaders, and some drivers treat byte offsets as signed.
 _LARGEST_BINDING = 1 << 31
@@ -77,7 +78,6 @@ class PhysicalDevice:
     target: Target
     family: str
     notes: tuple[str, ...]
-    refusal: str
     report: DeviceReport = field(repr=False)
     handle: Handle = field(repr=False)
     extensions: frozenset[str] = field(repr=False)
@@ -177,6 +177,8 @@ def _features(
         fragment_conversions=_converts(fragment, handle, extensions),
         int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
         packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
+        float_controls=(version >= (1, 2) or FLOAT_CONTROLS_EXTENSION in extensions)
+        and _can_preserve_infinities(handle),
     )
 
 
@@ -214,6 +216,11 @@ def _converts(fragment: Fragment | None, handle: Handle, extensions: frozenset[s
 def _driver(handle: Handle) -> tuple[int, str]:
     driver = _properties(handle, "VkPhysicalDeviceDriverProperties")
     return driver.driverID, f"{text(driver.driverName)} {text(driver.driverInfo)}".strip()
+
+
+def _can_preserve_infinities(handle: Handle) -> bool:
+    controls = _properties(handle, "VkPhysicalDeviceFloatControlsProperties")
+    return bool(controls.shaderSignedZeroInfNanPreserveFloat32)
 
 
 def _has_fast_mixed_dot(handle: Handle) -> bool:

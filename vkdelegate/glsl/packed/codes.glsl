@@ -15,7 +15,7 @@ const int E8M0_BIAS = 127;
 layout(constant_id = 123) const bool PRECISE_IS_SLOW = false;
 
 vec4 convert_integers(uint word) {
-    const uint bits = FORMAT == INT4 ? 4 : 8;
+    uint bits = FORMAT == INT4 ? 4 : 8;
     uvec4 at_top = uvec4(word) << 32 - bits * uvec4(1, 2, 3, 4);
     return FORMAT == UINT8 ? vec4(at_top >> 32 - bits) : vec4(ivec4(at_top) >> 32 - bits);
 }
