@@ -58,6 +58,7 @@ def _with_includes(source: Path) -> str:
 def _compile(name: str) -> None:
     source = ROOT / f"{name}.comp"
     digest = _digest(source)
+    dropped = set(COMPILED.glob(f"{name}.*.spv"))  # variants that the source no longer has
     for variant in ["", *re.findall(r"^#pragma variant (\w+)", source.read_text(), re.MULTILINE)]:
         vulkan = _NEWER_VULKAN.get(variant, "1.1")
         text = _glslc("-E", *([f"-D{variant}"] if variant else []), str(source), vulkan=vulkan)
@@ -67,6 +68,9 @@ def _compile(name: str) -> None:
         options = "-O0", "-fshader-stage=compute", "-o", str(draft), "-"
         _glslc(*options, vulkan=vulkan, stdin=text + _keeper(text))
         draft.replace(target)
+        dropped.discard(target)
+    for target in dropped:
+        target.unlink()
     (COMPILED / f"{name}.sha256").write_text(digest + "\n")
 
 
