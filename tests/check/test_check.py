@@ -1,11 +1,11 @@
 """`vkdelegate check` covers every shader, and names one that is wrong."""
 
 import json
-from array import array
 from pathlib import Path
 
 import numpy as np
 import pytest
+from planting import subtracting
 
 import vkdelegate
 from vkdelegate.check import findings, trials
@@ -15,10 +15,7 @@ from vkdelegate.cli import main
 from vkdelegate.errors import DeviceError
 from vkdelegate.format.target import LEVELS, Fragment
 from vkdelegate.kernels import tiles
-from vkdelegate.runtime.player import Player
 from vkdelegate.vk.device import open_device
-
-ADD, SUBTRACT = 129, 131  # of floats, in SPIR-V
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +54,6 @@ def test_every_tile_has_a_case(planned, full_target, case, half):
     assert {f"{tile.m}x{tile.n}x{tile.k}" for tile in usable} <= words
 
 
-def subtracting(spirv):
-    words, at = array("I", spirv), 5
-    while at < len(words):
-        if words[at] & 0xFFFF == ADD:
-            words[at] += SUBTRACT - ADD
-        at += words[at] >> 16
-    return words.tobytes()
-
-
 @pytest.fixture
 def plant(monkeypatch):
     """Makes the kernels whose names start with a text subtract where they should add."""
@@ -75,8 +63,7 @@ def plant(monkeypatch):
         def compile_wrongly(sketch, target):
             executable = compile_sketch(sketch, target)
             for at in {d.pipeline for d in executable.dispatches if d.kernel.startswith(name)}:
-                right = executable.pipelines[at]
-                executable.pipelines[at] = right._replace(spirv=subtracting(right.spirv))
+                executable.pipelines[at] = subtracting(executable.pipelines[at])
             return executable
 
         monkeypatch.setattr(trials, "compile_sketch", compile_wrongly)
@@ -115,17 +102,26 @@ def test_the_report_of_a_kernel_that_is_wrong_on_every_path(plant, capsys):
 
 
 def test_a_failure_of_the_driver_ends_only_its_own_trial(monkeypatch):
-    run, failures = Player.run, [DeviceError("vkCreateComputePipelines failed.")]
+    run, failures = trials.results_of, [DeviceError("vkCreateComputePipelines failed.")]
 
     def fail_once(*arguments):
         if failures:
             raise failures.pop()
         return run(*arguments)
 
-    monkeypatch.setattr(Player, "run", fail_once)
+    monkeypatch.setattr(trials, "results_of", fail_once)
     found = findings.check(open_device(), findings.select(["embedding", "bad index"]))
     assert [each.problem for each in found.failures] == ["vkCreateComputePipelines failed"]
     assert len(found.trials) > 1
+
+
+def test_a_kernel_that_writes_nothing_does_not_pass_on_the_results_of_an_earlier_one():
+    (trial,) = trials.plan(findings.select(["rms norm"]), open_device().target, ["all"], False)
+    trials.run([trial], open_device())
+    assert not trial.problem
+    trial.executable.submissions[-1].pop()
+    trials.run([trial], open_device())
+    assert "it gives nan" in trial.problem
 
 
 def test_an_unknown_word_is_refused(capsys):

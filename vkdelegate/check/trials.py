@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from vkdelegate.check.replay import results_of
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.check.table import Case
 from vkdelegate.compiler.compiler import Compiler, Input
@@ -15,7 +16,6 @@ from vkdelegate.errors import DeviceError, Error, InputError, UnsupportedError
 from vkdelegate.format.executable import Executable, PipelineSpec
 from vkdelegate.format.target import Target
 from vkdelegate.format.tuning import Tuning
-from vkdelegate.runtime.player import Plan, Player
 from vkdelegate.runtime.progress import Progress
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.vk.device import Device, open_device
@@ -45,7 +45,7 @@ def plan(cases: Iterable[Case], target: Target, levels: Sequence[str], tiles: bo
     for case in cases:
         sketch = case.sketch()
         for level in levels:
-            own = target.restricted(level).with_features(**case.features).with_tuning(**case.tuning)
+            own = adapted(target.restricted(level), case)
             for tile, executable in _paths(sketch, own, tiles and case.tiled):
                 new = Trial(case, sketch, executable, [], tile)
                 trial = trials.setdefault((case, identity(executable)), new)
@@ -68,6 +68,10 @@ def run(trials: Sequence[Trial], device: Device) -> None:
             progress.advance(1)
 
 
+def adapted(target: Target, case: Case) -> Target:
+    return target.with_features(**case.features).with_tuning(**case.tuning)
+
+
 def compile_sketch(sketch: Sketch, target: Target) -> Executable:
     compiler = Compiler(target, sketch.data).prepare(sketch.graph)
     return compiler.compile([Input(each.shape) for each in sketch.inputs])
@@ -76,14 +80,12 @@ def compile_sketch(sketch: Sketch, target: Target) -> Executable:
 def judge(sketch: Sketch, executable: Executable, device: Device) -> tuple[str, str]:
     """The first operator that is wrong, and how. Both are empty if all are right."""
     weights, last = Weights(device, sketch.data), sketch.answers[-1].op
-    player = Player(weights)
     try:
-        results = player.run(Plan(executable), sketch.inputs)
+        results = results_of(executable, weights, sketch.inputs)
     except Error as error:
         is_due = isinstance(error, InputError) and sketch.refusal and sketch.refusal in str(error)
         return ("", "") if is_due else (last, str(error).rstrip("."))
     finally:
-        player.close()
         weights.close()
     if sketch.refusal:
         return last, f"{last} accepts what it must refuse"

@@ -58,9 +58,10 @@ def arithmetic(s: Sketch) -> None:
 def functions_of_infinities(s: Sketch) -> None:
     x = np.array([np.inf, -np.inf, np.nan, 0, 1, -1, 0.5, -0.5])
     given = s.input(x)
-    others = {("aten.exp", ()): np.exp, ("aten.log", ()): np.log, ("aten.sqrt", ()): np.sqrt}
-    for (op, _), function in (*_FUNCTIONS.items(), *others.items()):
+    for (op, _), function in _FUNCTIONS.items():
         s.expect(s.call(op, given), function(x))
+    for name in ("exp", "log", "sqrt"):
+        s.expect(s.call(f"aten.{name}", given), getattr(np, name)(x))
     s.expect(s.call("aten.isnan", given, gives=DType.BOOL), np.isnan(x))
     s.expect(s.call("aten.eq.Tensor", given, given, gives=DType.BOOL), x == x)
 
