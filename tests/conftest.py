@@ -15,6 +15,7 @@ os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC",
 os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
 from vkdelegate.format.target import LEVELS
+from vkdelegate.vk import saved_target
 from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device, open_device
 from vkdelegate.vk.instance import validation_messages
@@ -30,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A target that the developer has tuned must not decide what is tested.
+    saved_target.path = lambda *_: config.rootpath / "tests" / "no saved target"
     if os.environ["VKDELEGATE_VALIDATE"] == "gpu":
         # That mode may look at a finished command buffer again, and crashes if it is gone.
         run, recent = Commands.run, deque(maxlen=64)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vkdelegate import __version__
-from vkdelegate.cli import bench, check, devices, inspect, profile, run, terminal, verify
+from vkdelegate.cli import bench, check, devices, inspect, profile, run, terminal, tune, verify
 from vkdelegate.errors import Error, only_our_errors
 
 _COMMANDS = {
@@ -18,6 +18,7 @@ _COMMANDS = {
     "verify": verify,
     "devices": devices,
     "check": check,
+    "tune": tune,
 }
 if getattr(sys, "frozen", False):  # the runner binary holds no torch
     del _COMMANDS["verify"]

@@ -19,8 +19,8 @@ from vkdelegate.errors import InputError
 from vkdelegate.format.pte import storage_type
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL.pte")
+def add_arguments(parser: argparse.ArgumentParser, needs_model: bool = True) -> None:
+    parser.add_argument("model", nargs=None if needs_model else "?", metavar="MODEL.pte")
     parser.add_argument(
         "inputs",
         nargs="*",

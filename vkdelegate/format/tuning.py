@@ -123,7 +123,7 @@ class ProjectionLayout:
 
 @dataclass(frozen=True)
 class Tuning:
-    """The defaults were measured on an H100, by benchmarks/tune.py and fit_tiles.py."""
+    """The defaults were measured on an H100, in the way that `vkdelegate tune` measures."""
 
     # The device.
     cores: int = 16  # how many workgroups it takes to occupy it

@@ -14,6 +14,7 @@ from vkdelegate.vk.context import Context, release_overdue
 from vkdelegate.vk.instance import choose_device
 from vkdelegate.vk.memory import Allocator
 from vkdelegate.vk.pipelines import Pipelines
+from vkdelegate.vk.saved_target import target_for
 
 _open: dict[tuple[int, str], Device] = {}
 _open_lock = threading.Lock()
@@ -41,7 +42,8 @@ class Device:
     def __init__(self, physical: offers.PhysicalDevice, level: str) -> None:
         self.physical = physical
         self.name = physical.name
-        self.target = physical.target.restricted(level)
+        self.level = level
+        self.target = target_for(physical, level)
         self.context = self._create()
         self.memory = Allocator(self.context)
         self.pipelines = Pipelines(self.context)

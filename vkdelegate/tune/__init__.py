@@ -1,0 +1,1 @@
+"""Finds the fastest tuning for a device, by timing candidates on it."""
