@@ -75,14 +75,13 @@ class Bench:
         for at, (workload, targets) in enumerate(jobs.items(), 1):
             batch[workload] = [_compile(workload, t) for t in targets if self._budget.has_time()]
             wanted = pipelines(each for row in batch.values() for each in row if each)
-            new = [each for each in wanted if each not in self._compiled]
-            if len(new) < _BATCH and at < len(jobs):
+            if len(set(wanted) - self._compiled) < _BATCH and at < len(jobs):
                 continue
-            for start in range(0, len(new), 2 * _BATCH):
+            self._compiled.update(wanted)
+            for start in range(0, len(wanted), 2 * _BATCH):
                 if self._budget.has_time():
                     with suppress(DeviceError):  # the candidate that is at fault meets it again
-                        self._device.pipelines.get(new[start : start + 2 * _BATCH])
-                    self._compiled.update(new[start : start + 2 * _BATCH])
+                        self._device.pipelines.get(wanted[start : start + 2 * _BATCH])
             for position, (each, executables) in enumerate(batch.items()):
                 if not self._budget.has_time():
                     return found
