@@ -58,7 +58,7 @@ def stateful_model():
 @pytest.mark.parametrize("scenario", [stateful_model, packed_weight])
 def test_an_error_at_each_call_in_turn(driver, no_cache, monkeypatch, pytestconfig, scenario):
     monkeypatch.setattr("os.cpu_count", lambda: 1)  # pipelines then compile in a fixed order
-    monkeypatch.setattr("vkdelegate.vk.context._POLL_SECONDS", 0)
+    monkeypatch.setattr("vkdelegate.vk.context.short_seconds", lambda _: 0)
     driver.calls = names = []
     scenario()
     driver.close_devices()

@@ -10,6 +10,7 @@ from vkdelegate.vk.api import NULL, Handle, call, ffi, lib, vk
 from vkdelegate.vk.context import Owned, Submission
 from vkdelegate.vk.device import Device
 from vkdelegate.vk.memory import Allocation
+from vkdelegate.vk.pacing import Pace
 from vkdelegate.vk.pipelines import Pipeline
 
 _COMPUTE = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
@@ -45,7 +46,7 @@ class Commands:
         call("vkAllocateCommandBuffers", self._context.handle, ffi.addressof(info), buffers)
         self._buffer = buffers[0]
         self._submit_info = vk.VkSubmitInfo(pCommandBuffers=[self._buffer])
-        self.submission = Submission(ffi.addressof(self._submit_info), fence)
+        self.submission = Submission(ffi.addressof(self._submit_info), fence, Pace())
         begin = vk.VkCommandBufferBeginInfo()
         call("vkBeginCommandBuffer", self._buffer, ffi.addressof(begin))
 

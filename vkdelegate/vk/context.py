@@ -19,10 +19,9 @@ from typing import Any, NamedTuple
 from vkdelegate.errors import DeviceError, DeviceLostError
 from vkdelegate.vk.api import NULL, Handle, call, check, create, ffi, lib, vk
 from vkdelegate.vk.instance import check_process
+from vkdelegate.vk.pacing import Pace, short_seconds
 from vkdelegate.vk.physical import PhysicalDevice
 
-# A blocking wait wakes up to 0.2 ms late, so short work is polled for.
-_POLL_SECONDS = 0.005
 _BLOCK_SECONDS = 0.05  # Python handles Ctrl-C only between waits
 _MOST_QUEUED = 4  # enough to keep the GPU busy, and little to wait out after Ctrl-C
 _TIME_LIMITS = {"software": 600.0}
@@ -35,6 +34,7 @@ _busy: set[Context] = set()  # keeps a device alive until the work that was left
 class Submission(NamedTuple):
     info: Any  # a pointer to a VkSubmitInfo, or null to wait for all earlier work
     fence: Any  # a pointer to an unsignalled fence
+    pace: Pace  # of the calls that start with this submission
 
 
 class Context:
@@ -46,7 +46,7 @@ class Context:
         self.forked = False
         self.loss = ""  # why the device is unusable
         self._time_limit = _time_limit(physical)
-        self._poll_seconds = 0 if physical.kind == "software" else _POLL_SECONDS
+        self._short_seconds = short_seconds(physical.kind)
         self._queue_lock, self._recovery_lock = threading.Lock(), threading.Lock()
         self._unfinished: list[Any] = []  # the fences of work that nobody waited out
         self._overdue: list[Any] = []  # those among them that passed the time limit
@@ -73,18 +73,23 @@ class Context:
             raise
 
     def _execute(self, submissions: Sequence[Submission]) -> None:
+        if not submissions:
+            return
         running: list[Any] = []
+        pace, start = submissions[0].pace, perf_counter()
+        wake, give_up = pace.polling(self._short_seconds)
         try:
-            for info, fence in submissions:
+            for info, fence, _ in submissions:
                 if len(running) == _MOST_QUEUED:
-                    self._wait_for_first(running)
+                    self._wait_for_first(running, start + wake, start + give_up)
                 running.append(fence)
                 with self._queue_lock:
                     result = lib.vkQueueSubmit(self._queue, 1 if info else 0, info, fence[0])
                 if result:
                     check("vkQueueSubmit", result)
             while running:
-                self._wait_for_first(running)
+                self._wait_for_first(running, start + wake, start + give_up)
+            pace.note(perf_counter() - start)
         except BaseException as error:
             self._unfinished += running
             self.troubled = True
@@ -104,7 +109,7 @@ class Context:
                 # Their own fences will not do: an interrupt may have come before the submission.
                 with Owned(self) as marker:
                     fence = marker.create("Fence", vk.VkFenceCreateInfo())
-                    self._execute([Submission(NULL, ffi.new("VkFence*", fence))])
+                    self._execute([Submission(NULL, ffi.new("VkFence*", fence), Pace())])
                 for fence in left:
                     call("vkResetFences", self.handle, 1, fence)
             self._forget(len(left))
@@ -118,11 +123,14 @@ class Context:
                 function = "vkFreeMemory" if kind == "DeviceMemory" else f"vkDestroy{kind}"
                 getattr(lib, function)(self.handle, handle, NULL)
 
-    def _wait_for_first(self, running: list[Any]) -> None:
+    def _wait_for_first(self, running: list[Any], wake: float, give_up: float) -> None:
+        """Blocks until `wake`, polls until `give_up`, and then blocks again."""
         fence = running[0]
         status, handle, polled = lib.vkGetFenceStatus, self.handle, fence[0]
-        deadline = perf_counter() + self._poll_seconds
-        while (result := status(handle, polled)) > 0 and perf_counter() < deadline:
+        nap = wake - perf_counter()
+        if nap > 0 and (result := lib.vkWaitForFences(handle, 1, fence, 1, int(nap * 1e9))) < 0:
+            check("vkWaitForFences", result)
+        while (result := status(handle, polled)) > 0 and perf_counter() < give_up:
             pass
         # Waits are counted, not timed, so that a process that was suspended is not overdue.
         waited = 0.0
