@@ -21,7 +21,7 @@ UNUSED = """torch executorch vkdelegate.backend vkdelegate.partitioner vkdelegat
 found = Analysis(
     [Path(vkdelegate.__file__).with_name("__main__.py")],
     datas=collect_data_files("vkdelegate", includes=["glsl/spirv/*.spv"]),
-    hiddenimports=["_cffi_backend", *collect_submodules("vkdelegate.ops")],
+    hiddenimports=["_cffi_backend", "vulkan._vulkancache", *collect_submodules("vkdelegate.ops")],
     excludes=UNUSED,
 )
 

@@ -104,12 +104,16 @@ def install_from_conda(*packages: str) -> bool:
     """False if they are missing and there is nothing to install them with."""
     records = PREFIX / "conda-meta"
     missing = [name for name in packages if not any(records.glob(f"{name}-[0-9]*.json"))]
-    tool = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    tool = conda()
     if missing and tool:
         say(f"Installing {', '.join(missing)} from conda-forge into .vulkan")
         action = "install" if records.exists() else "create"
         run(tool, action, "-qy", "-p", PREFIX, "--override-channels", "-c", "conda-forge", *missing)
     return not missing or tool is not None
+
+
+def conda() -> str | None:
+    return next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
 
 
 def install_from_debian(*packages: str) -> None:

@@ -12,7 +12,7 @@ import vkdelegate
 
 PACKAGE = Path(vkdelegate.__file__).parent
 
-# Makes some packages fail to import: `vulkan` as it does without a loader, others as if absent.
+# Makes some packages fail to import, as if they were absent.
 PRELUDE = """
 import sys
 attempts = []
@@ -20,7 +20,7 @@ class Blocker:
     def find_spec(self, name, path=None, target=None):
         if name in {blocked}:
             attempts.append(name)
-            raise OSError("no loader") if name == "vulkan" else ModuleNotFoundError(name=name)
+            raise ModuleNotFoundError(name=name)
 sys.meta_path.insert(0, Blocker())
 import vkdelegate
 def failure(function):
@@ -64,10 +64,11 @@ def test_exporting_needs_no_vulkan(tmp_path):
 import torch
 vkdelegate.export(torch.nn.Linear(3, 2), (torch.ones(1, 3),), sys.argv[1])
 assert not attempts, attempts
+sys.modules["vulkan"] = None
 print(failure(lambda: vkdelegate.load(sys.argv[1])))
 """
     output = run_without(["vulkan"], script, tmp_path / "model.pte")
-    assert "DeviceError: The Vulkan loader was not found" in output
+    assert "DeviceError: The `vulkan` package was not found" in output
 
 
 def imported_packages(path):
@@ -81,7 +82,6 @@ def imported_packages(path):
 @pytest.mark.parametrize(
     ("package", "homes"),
     [
-        ("vulkan", ("vk/",)),
         ("torch", ("backend/", "partitioner/", "pytorch/", "huggingface/")),
         (
             "executorch",

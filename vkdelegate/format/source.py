@@ -6,11 +6,15 @@ import errno
 import mmap
 import os
 import stat
+import sys
 from typing import TypeAlias
 
 from vkdelegate.errors import FormatError, OutOfMemoryError
 
 PathOrBytes: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview"
+
+# Windows lets nobody replace or delete a file that is mapped, so there only huge ones are.
+_LARGEST_COPY = 1 << 31 if sys.platform == "win32" else 0
 
 
 class Source:
@@ -48,7 +52,7 @@ class Source:
 
     def check_unchanged(self) -> None:
         """Refuses a file that was rewritten in place: its mapping now shows other bytes."""
-        if self.path is None:
+        if self.path is None or not isinstance(self.data.obj, mmap.mmap):
             return
         try:
             now = os.stat(self.path)
@@ -70,9 +74,11 @@ def _map(path: str) -> tuple[memoryview, os.stat_result]:
                 raise FormatError(f"{path} is not a regular file. Read it and pass its bytes.")
             if status.st_size == 0:
                 raise FormatError(f"{path} is empty. Copy or export it again.")
+            if status.st_size <= _LARGEST_COPY:
+                return memoryview(file.read()), status
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)), status
-    except (OSError, ValueError) as error:
-        if getattr(error, "errno", None) == errno.ENOMEM:
+    except (OSError, ValueError, MemoryError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
             raise OutOfMemoryError(f"The process has no address space left for {path}.") from None
         cause = getattr(error, "strerror", None) or error
         raise FormatError(f"Cannot read {path}: {cause}. Check the path.") from None

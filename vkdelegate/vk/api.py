@@ -1,7 +1,4 @@
-"""The Vulkan loader, and the one place where its results are checked.
-
-Calls go through the `vulkan` package's cffi library, which costs a sixth of its wrappers.
-"""
+"""The Vulkan loader, and the one place where its results are checked."""
 
 from __future__ import annotations
 
@@ -10,21 +7,12 @@ from itertools import pairwise
 from typing import Any, TypeAlias
 
 from vkdelegate.errors import DeviceError, DeviceLostError, OutOfMemoryError
-
-INSTALL_HINT = (
-    "Install your GPU's Vulkan driver, or a software one "
-    "(on Debian or Ubuntu: apt-get install libvulkan1 mesa-vulkan-drivers)."
-)
-
-try:
-    import vulkan
-except OSError as error:
-    raise DeviceError(f"The Vulkan loader was not found. {INSTALL_HINT}") from error
+from vkdelegate.vk.bindings import Names, declarations, open_loader
 
 Handle: TypeAlias = Any
-vk: Any = vulkan
-ffi: Any = vulkan.ffi
-lib: Any = vulkan.lib
+ffi: Any = declarations()
+lib: Any = open_loader(ffi)
+vk: Any = Names(ffi)
 NULL: Handle = ffi.NULL
 
 _ERRORS: dict[int, type[DeviceError]] = {

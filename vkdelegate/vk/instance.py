@@ -6,11 +6,11 @@ import os
 import sys
 import threading
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from vkdelegate.errors import DeviceError, OutOfMemoryError
 from vkdelegate.vk.api import (
-    INSTALL_HINT,
     NULL,
     Handle,
     check,
@@ -20,6 +20,7 @@ from vkdelegate.vk.api import (
     text,
     vk,
 )
+from vkdelegate.vk.bindings import INSTALL_HINT
 from vkdelegate.vk.physical import KINDS, PhysicalDevice, describe
 
 _VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
@@ -145,12 +146,22 @@ def _validation_features() -> Any:
     return vk.VkValidationFeaturesEXT(pEnabledValidationFeatures=[feature])
 
 
-@ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")  # type: ignore[untyped-decorator]
 def _on_message(_severity: int, _kind: int, data: Any, _user: Any) -> int:
     if not data.pMessageIdName or text(data.pMessageIdName) not in _NOTICES:
         validation_messages.append(text(data.pMessage))
         print(validation_messages[-1], file=sys.stderr)
     return 0
+
+
+@cache
+def _callback() -> Any:
+    """Made only for validation, since it needs executable memory, which a system may ban."""
+    try:
+        return ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT", _on_message)
+    except MemoryError:
+        raise DeviceError(
+            "Validation needs executable memory, which this system bans. Set VKDELEGATE_VALIDATE=0."
+        ) from None
 
 
 def _listen(instance: Handle, undo: ExitStack) -> None:
@@ -160,7 +171,7 @@ def _listen(instance: Handle, undo: ExitStack) -> None:
         messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT
         | vk.VK_DEBUG_UTILS_MESSAGE_TYPE_PERFORMANCE_BIT_EXT,
     )
-    info.pfnUserCallback = _on_message
+    info.pfnUserCallback = _callback()
     start, stop = (
         ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance, name.encode()))
         for name in ("vkCreateDebugUtilsMessengerEXT", "vkDestroyDebugUtilsMessengerEXT")
