@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-Built = tuple[nn.Module, tuple[torch.Tensor, ...]]
+from benchmarks import networks
+from benchmarks.networks import Built, Function, classifier, minilm, mnist, vit
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,6 @@ class Workload:
         return module.eval().requires_grad_(False), inputs
 
 
-class Function(nn.Module):
-    def __init__(
-        self, function: Callable[..., torch.Tensor], inner: nn.Module | None = None
-    ) -> None:
-        super().__init__()
-        self.function, self.inner = function, inner
-
-    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        return self.function(*inputs) if self.inner is None else self.function(self.inner, *inputs)
-
-
 def function_of(
     function: Callable[..., torch.Tensor], *shapes: tuple[int, ...], half: bool = False
 ) -> Callable[[], Built]:
@@ -53,53 +43,6 @@ def function_of(
         Function(function),
         tuple(torch.rand(shape).sub_(0.5).mul_(3).to(dtype) for shape in shapes),
     )
-
-
-def classifier(name: str, batch: int = 1) -> Built:
-    import torchvision
-
-    model = getattr(torchvision.models, name)()
-    # Untrained batch norms let activations vanish or explode, so give them real statistics.
-    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
-        norm.momentum = None
-        norm.weight.uniform_(0.25, 0.75)
-        norm.bias.uniform_(0.25, 0.75)
-    model.train()(torch.randn(4, 3, 224, 224))
-    return model, (torch.randn(batch, 3, 224, 224),)
-
-
-def vit(batch: int = 1) -> Built:
-    from transformers import ViTConfig, ViTForImageClassification
-
-    model = ViTForImageClassification(ViTConfig(num_labels=1000))
-    return Function(lambda inner, image: inner(image).logits, model), (
-        torch.randn(batch, 3, 224, 224),
-    )
-
-
-def minilm() -> Built:
-    from transformers import BertConfig, BertModel
-
-    config = BertConfig(
-        hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
-    )
-
-    def encode(inner: nn.Module, tokens: torch.Tensor, mask: torch.Tensor) -> Any:
-        return inner(tokens, mask).last_hidden_state
-
-    inputs = torch.randint(config.vocab_size, (1, 128)), (torch.arange(128) < 120).long()[None]
-    return Function(encode, BertModel(config, add_pooling_layer=False)), inputs
-
-
-def mnist() -> Built:
-    convolutions = (
-        nn.Conv2d(1, 16, 3, padding=1),
-        nn.ReLU(),
-        nn.Conv2d(16, 32, 3, padding=1),
-        nn.ReLU(),
-    )
-    head = nn.MaxPool2d(2), nn.Flatten(), nn.Linear(6272, 1024), nn.ReLU(), nn.Linear(1024, 10)
-    return nn.Sequential(*convolutions, *head), (torch.randn(64, 1, 28, 28),)
 
 
 def chain(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -116,23 +59,33 @@ def wide_convolution() -> Built:
     return Function(channels_last, convolution), (torch.randn(2, 35, 35, 1281).half(),)
 
 
-MODELS = {
+MODELS: dict[str, Callable[[], Built]] = {  # one of each kind
     "ResNet-18": partial(classifier, "resnet18"),
     "ResNet-50": partial(classifier, "resnet50"),
+    "ResNeXt-50": partial(classifier, "resnext50_32x4d"),
     "MobileNetV2": partial(classifier, "mobilenet_v2"),
-    "MiniLM-L6": minilm,
+    "EfficientNet-B0": partial(classifier, "efficientnet_b0"),
+    "ConvNeXt-T": partial(classifier, "convnext_tiny"),
+    "DenseNet-121": partial(classifier, "densenet121"),
+    "Swin-T": partial(classifier, "swin_t"),
     "ViT-B/16": vit,
+    "MiniLM-L6": minilm,
+    "BERT-base": partial(networks.bert, 8, 384),
+    "Whisper-base encoder": networks.whisper_encoder,
+    "wav2vec2-base": networks.wav2vec2,
+    "R3D-18": networks.video_classifier,
+    "LSTM": networks.lstm,
+    "Upscaler": networks.upscaler,
+    "U-Net": networks.unet,
 }
+COMMON_MODELS = ("ResNet-18", "ResNet-50", "MobileNetV2", "MiniLM-L6", "ViT-B/16")
 _SQUARE, _LARGE, _HEADS = (4096, 4096), (8192, 16384), (1, 20, 4096, 64)
 _ANY_LENGTH = {1: torch.export.Dim("tokens", max=512)}
 _attention = partial(nn.functional.scaled_dot_product_attention, scale=0.125)
 
 WORKLOADS = [
-    *[
-        Workload(name, make, precision)
-        for precision in ("fp16", "fp32")
-        for name, make in MODELS.items()
-    ],
+    *[Workload(name, make) for name, make in MODELS.items()],
+    *[Workload(name, MODELS[name], "fp32") for name in COMMON_MODELS],
     Workload("MiniLM-L6, dynamic length", minilm, dynamic_shapes=((_ANY_LENGTH,) * 2,)),
     Workload("MNIST CNN, batch 64", mnist),
     Workload("100 chained add/mul", function_of(chain, (32, 32), (32, 32))),
