@@ -37,7 +37,15 @@ class _Assembly:
         storages = dict.fromkeys([*ends, *graph.storages])
         self._flagged = [node for node in graph.nodes if node.fault_flag in storages]
         self._pack(BufferKind.FLAGS, [node.fault_flag for node in self._flagged])
-        self._pack(BufferKind.HOST, [each for each in storages if each.place is Place.HOST])
+        results = [each.storage for each in graph.outputs if isinstance(each, Tensor)]
+        for storage in results:
+            if (
+                storage.place is Place.HOST
+                and storage.byte_size >= graph.target.tuning.least_lent_bytes
+            ):
+                self._pack(BufferKind.RESULT, [storage])
+        on_host = [each for each in storages if each.place is Place.HOST]
+        self._pack(BufferKind.HOST, [each for each in on_host if each not in self._addresses])
         for storage in storages:
             if storage not in self._addresses:
                 self._addresses[storage] = len(self._buffers), 0
@@ -70,7 +78,8 @@ class _Assembly:
     def _dispatches(self, node: DispatchNode) -> list[tuple[Dispatch, float]]:
         """The node, in slices if it is long, each with its estimated work."""
         work = submissions.work_of(node)
-        count = submissions.slice_count(work, self._graph.target)
+        # A call that was stopped between slices would leave the counters wrong.
+        count = 1 if node.step.scratch_bytes else submissions.slice_count(work, self._graph.target)
         pipeline = node.pipeline._replace(is_sliced=True) if count > 1 else node.pipeline
         bindings = []
         for storage, start, end, _ in node.bindings:
@@ -101,7 +110,10 @@ def _overflow_message(layer: str) -> str:
 def _own_buffer(storage: Storage, data_keys: Mapping[Storage, str]) -> BufferSpec:
     if storage.place is Place.CALLER:
         return BufferSpec(BufferKind.CALLER, storage.byte_size)
-    if storage not in data_keys:
-        return BufferSpec(BufferKind.PACKED, storage.byte_size, storage.name)
-    kind = BufferKind.STATE if storage.place is Place.STATE else BufferKind.WEIGHT
-    return BufferSpec(kind, storage.byte_size, storage.name, data_keys[storage])
+    if storage.place is Place.STATE:
+        return BufferSpec(
+            BufferKind.STATE, storage.byte_size, storage.name, data_keys.get(storage, "")
+        )
+    if storage in data_keys:
+        return BufferSpec(BufferKind.WEIGHT, storage.byte_size, storage.name, data_keys[storage])
+    return BufferSpec(BufferKind.PACKED, storage.byte_size, storage.name)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from vkdelegate.compiler.checks import as_error, check_dispatch
 from vkdelegate.compiler.fusion import fuse
+from vkdelegate.compiler.joins import place_parts
 from vkdelegate.compiler.lowering import Lowered
 from vkdelegate.compiler.memory_plan import plan_memory
 from vkdelegate.compiler.nodes import DispatchNode
@@ -30,7 +31,7 @@ class ComputeGraph:
         try:
             fused = [
                 choose_shader(step, target) if step.shader == POINTWISE else step
-                for step in fuse(work.steps, target)
+                for step in fuse(place_parts(work.steps, target.features), target)
             ]
             nodes = [DispatchNode(step, target) for step in fused]
         except Exception as error:

@@ -23,6 +23,7 @@ _PURPOSES = {
     BufferKind.PACKED: "weights",
     BufferKind.STATE: "state",
     BufferKind.HOST: "inputs and outputs",
+    BufferKind.RESULT: "inputs and outputs",
     BufferKind.FLAGS: "inputs and outputs",
     BufferKind.ARENA: "activations",
 }

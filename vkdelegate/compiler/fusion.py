@@ -7,23 +7,24 @@ from collections.abc import Iterable
 from math import prod
 
 from vkdelegate.format.target import Target
-from vkdelegate.format.tuning import Tuning
 from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.chain_code import ChainCode, View
-from vkdelegate.ir.splice import is_dense, splice
+from vkdelegate.ir.splice import gated, is_dense, splice
 from vkdelegate.ir.step import POINTWISE, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage
 
 
 def fuse(steps: list[Step], target: Target) -> list[Step]:
     """The same work in fewer steps, without those whose results nothing reads."""
-    return _Fuser(steps, target).run()
+    # A sink runs once for each element and often stores fewer bytes, so sinks have the first pick.
+    return _Fuser(_Fuser(steps, target, False).run(), target, True).run()
 
 
 class _Fuser:
     """Walks backwards, so that all readers of a result have merged before its writer is asked."""
 
-    def __init__(self, steps: list[Step], target: Target) -> None:
+    def __init__(self, steps: list[Step], target: Target, into_sources: bool) -> None:
+        self._into_sources = into_sources
         self._steps, self._features, self._tuning = steps, target.features, target.tuning
         self._kept: dict[int, Step] = {}
         self._readers: dict[Storage, set[int]] = defaultdict(set)
@@ -55,12 +56,18 @@ class _Fuser:
         if not step.sink or step.outputs or len(step.sink.code.instructions[-1].arguments) > 1:
             return False
         storage = step.sink.stored
+        if step.sink.code.is_gated:
+            return False
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
         readers, reads = self._readers[storage], self._reads[position]
         # The work moves to its reader, so what it reads must stay unchanged until then.
         latest = max(readers)
-        if any(position < written <= latest for each in reads for written in self._writers[each]):
+        if any(
+            position < written <= latest and step.reads_from(self._steps[written], each)
+            for each in reads
+            for written in self._writers[each]
+        ):
             return False
         if not is_dense(step.sink.shape, step.sink.code.target, storage):
             return False
@@ -89,14 +96,20 @@ class _Fuser:
     def _inline(self, producer: Chain, storage: Storage, position: int) -> bool:
         """Makes the step at `position` compute the producer's values instead of loading them."""
         reader = self._kept[position]
+        free = self._tuning.free_recomputation
         if any(tensor.storage is storage for tensor in reader.inputs.values()):
+            sourced = self._into_sources and reader.with_source and reader.with_source(reader)
+            if not sourced or any(tensor.storage is storage for tensor in sourced.inputs.values()):
+                return False
+            reader, free = sourced, self._tuning.free_product_recomputation
+        elif not self._into_sources and reader.source and storage in reader.source.storages:
             return False
         chains = []
         for chain, reads in ((reader.source, reader.source_reads), (reader.sink, 1)):
             if chain and storage in chain.loaded():
                 spliced = splice(chain, storage, producer)
-                if spliced is None or not _worth_inlining(
-                    producer, storage, chain, spliced, reads, self._tuning
+                if spliced is None or not self._pays(
+                    producer, storage, chain, spliced, reads, free
                 ):
                     return False
                 chain = spliced
@@ -108,6 +121,29 @@ class _Fuser:
         self._keep(position, reader, producer.loaded())
         return True
 
+    def _pays(
+        self, producer: Chain, storage: Storage, before: Chain, after: Chain, reads: int, free: int
+    ) -> bool:
+        """Whether inlining is worth it. `free` is how many instructions it may repeat."""
+        views = before.loads_from(storage)
+        evaluations = prod(before.shape) * reads * len(views)
+        if producer.code.checks and not any(
+            _visits_all(before.code, view, storage) for view in views
+        ):
+            return False  # a bad index must be reported even where its element is not used
+        small = evaluations <= self._tuning.free_scattered_accesses
+        if after.code.width < before.code.width and not small:
+            return False
+        if not small and Place.HOST in [loaded.place for loaded in producer.loaded()]:
+            # Every read crosses the bus, so it must happen once, and in order.
+            return evaluations == storage.count and all(
+                is_dense(after.shape, view, loaded) and view.strides[-1] == 1
+                for view, loaded in zip(after.code.loads, after.loaded())
+                if loaded.place is Place.HOST
+            )
+        repeated = (evaluations - storage.count) * (len(producer.code.instructions) - 1)
+        return repeated <= free
+
     def _absorb(self, kernel: Step, storage: Storage, position: int) -> bool:
         """Makes the element-wise step at `position` the kernel's epilogue."""
         reader = self._kept[position]
@@ -115,20 +151,20 @@ class _Fuser:
             return False
         epilogue = reader.sink
         views = epilogue.loads_from(storage)
-        view = views.pop()
-        if (
-            views
-            or not is_dense(epilogue.shape, view, storage)
-            or self._has_later_host(epilogue, storage)
+        if len(views) > 1:
+            sink = gated(kernel.sink, epilogue)
+        elif is_dense(epilogue.shape, view := views.pop(), storage) and not self._has_later_host(
+            epilogue, storage
         ):
+            sink = splice(kernel.sink, storage, epilogue.ordered_like(view))
+        else:
             return False
-        sink = splice(kernel.sink, storage, epilogue.ordered_like(view))
         if sink is None or not binds_within_limits(kernel, kernel.source, sink, self._features):
             return False
         slow = sink.code.width < kernel.sink.code.width or (
             _stores_in_order(epilogue.code) and not _stores_in_order(sink.code)
         )
-        if slow and storage.count > self._tuning.free_scattered_accesses:
+        if slow and not sink.code.is_gated and storage.count > self._tuning.free_scattered_accesses:
             return False
         host = kernel.copy()
         host.sink = sink
@@ -144,27 +180,6 @@ class _Fuser:
             and self._writers[other][-1] not in self._kept
             for other in epilogue.loaded()
         )
-
-
-def _worth_inlining(
-    producer: Chain, storage: Storage, before: Chain, after: Chain, reads: int, tuning: Tuning
-) -> bool:
-    views = before.loads_from(storage)
-    evaluations = prod(before.shape) * reads * len(views)
-    if producer.code.checks and not any(_visits_all(before.code, view, storage) for view in views):
-        return False  # a bad index must be reported even where its element is not used
-    small = evaluations <= tuning.free_scattered_accesses
-    if after.code.width < before.code.width and not small:
-        return False
-    if not small and Place.HOST in [loaded.place for loaded in producer.loaded()]:
-        # Every read crosses the bus, so it must happen once, and in order.
-        return evaluations == storage.count and all(
-            is_dense(after.shape, view, loaded) and view.strides[-1] == 1
-            for view, loaded in zip(after.code.loads, after.loaded())
-            if loaded.place is Place.HOST
-        )
-    repeated = (evaluations - storage.count) * (len(producer.code.instructions) - 1)
-    return repeated <= tuning.free_recomputation
 
 
 def _visits_all(code: ChainCode, view: View, storage: Storage) -> bool:

@@ -11,6 +11,7 @@ from vkdelegate.format.target import Features
 from vkdelegate.glsl.link import LITERAL, LinkedShader, Statement, StubBody, link
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.chain_code import (
+    GATE,
     GIVEN,
     LOAD,
     NUMBER,
@@ -125,21 +126,22 @@ class _Writer:
     ) -> None:
         code, self._operands = outline
         self._linker, self._code, self._parameters = linker, code, parameters
-        self._width = code.width if is_vector else 1
+        self._width = code.width if is_vector and not code.is_gated else 1
         self._is_vector = is_vector
         self._numbers: dict[Statement, int] = {}
         self._pushed: dict[Hashable, int] = {}
+        column = self._call("index_across", _COLUMN, self._literal(4)) if code.is_gated else _COLUMN
         self._indices = self._split(_ROW, range(code.row_rank))
-        self._indices += self._split(_COLUMN, range(code.row_rank, len(code.shape)))
+        self._indices += self._split(column, range(code.row_rank, len(code.shape) - code.is_gated))
 
     def write(self) -> tuple[Statement, ...]:
         instructions = self._code.instructions
-        # Addresses come first, since they change with the input's shape and must not be literals.
-        addresses = [self._address(each) if each.view else 0 for each in instructions]
-        values: list[list[int]] = []
-        for instruction, address in zip(instructions, addresses, strict=True):
-            arguments = [values[-distance] for distance in instruction.arguments]
-            values.append(self._evaluate(instruction, arguments, address))
+        if self._code.is_gated:
+            for part in range(self._code.shape[-1]):
+                self._indices[len(self._code.shape) - 1 :] = [self._literal(part)]
+                self._run(instructions)
+            return tuple(self._numbers)
+        values = self._run(instructions)
         if instructions[-1].function == STORE:
             return tuple(self._numbers)
         result = (
@@ -148,6 +150,15 @@ class _Writer:
             else ("same_long", (values[-1][0],))
         )
         return (*self._numbers, result)
+
+    def _run(self, instructions: Sequence[Instruction]) -> list[list[int]]:
+        # Addresses come first, since they change with the input's shape and must not be literals.
+        addresses = [self._address(each) if each.view else 0 for each in instructions]
+        values: list[list[int]] = []
+        for instruction, address in zip(instructions, addresses, strict=True):
+            arguments = [values[-distance] for distance in instruction.arguments]
+            values.append(self._evaluate(instruction, arguments, address))
+        return values
 
     def _call(self, function: str, *arguments: int) -> int:
         return self._numbers.setdefault(
@@ -228,6 +239,8 @@ class _Writer:
             return arguments[0]
         if function == NUMBER:
             return [self._number(number, is_float)] * self._width
+        if function == GATE:
+            return [self._call(f"component_{'xyzw'[number]}", _GIVEN)]
         if function == GIVEN:
             return self._unpack(_GIVEN) if is_float else [_GIVEN]
         if view is None:

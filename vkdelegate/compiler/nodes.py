@@ -14,7 +14,7 @@ from vkdelegate.glsl.bypasses import with_bypasses
 from vkdelegate.glsl.link import LinkedShader
 from vkdelegate.glsl.module import load_module
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
-from vkdelegate.ir.step import Step
+from vkdelegate.ir.step import COUNTERS, Step
 from vkdelegate.ir.tensor import VECTOR_BYTES, Place, Storage, ceil_div
 
 _LOCAL_SIZE_ID = 91  # see glsl/lib/common.glsl
@@ -42,6 +42,9 @@ class DispatchNode:
         windows = {name: (tensor.storage, *tensor.window) for name, tensor in tensors.items()}
         windows |= chains.windows
         windows["fault"] = self.fault_flag, 0, VECTOR_BYTES
+        if step.scratch_bytes:
+            windows["scratch"] = Storage(DType.UINT8, step.scratch_bytes), 0, step.scratch_bytes
+            windows["counters"] = COUNTERS, 0, COUNTERS.byte_size
         try:
             self.bindings = [Binding(*windows[name], writes) for name, _, writes in linked.buffers]
         except KeyError as name:

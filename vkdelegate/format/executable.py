@@ -23,6 +23,7 @@ class BufferKind(IntEnum):
     STATE = 4  # keeps its contents between calls. It starts as those bytes, or else as zeros.
     PACKED = 5  # a weight that one of the prepacks makes
     FLAGS = 6  # mapped memory that starts as zeros, for the fault flags. There is one at most.
+    RESULT = 7  # mapped memory for one large output, which the caller may be given as it is
 
 
 class BufferSpec(NamedTuple):

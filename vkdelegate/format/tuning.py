@@ -131,6 +131,7 @@ class Tuning:
     registers_per_core: int = 65536
     cache_line_bytes: int = 128
     dispatch_microseconds: float = 3.0
+    least_lent_bytes: int = 512 << 10  # a smaller result is copied faster than it is lent
 
     # Products. Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
     cooperative_tiles: tuple[ProductTile, ...] = (
@@ -154,6 +155,7 @@ class Tuning:
     cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
     portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
+    largest_self_finishing_tile: int = 64 * 64  # beyond it, another dispatch adds up the splits
     projection_layout: ProjectionLayout | None = None  # None lets it follow from the sizes
 
     # Attention. The first tile that suits is taken.
@@ -170,13 +172,21 @@ class Tuning:
     most_cache_splits: int = 8
     least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
 
+    # Depthwise convolutions.
+    depthwise_strip: int = 4  # the neighbouring pixels that share their loads
+    least_taps_for_strips: int = 16
+    most_strips_for_teams: int = 256  # on a core. With fewer, each row of taps gets an invocation.
+
     # Rows.
+    quads_when_crowded: int = 8  # of a norm's row, for each invocation, where rows fill the device
+    quads_when_idle: int = 1
     most_held_quads: int = 8  # of a norm's row, in each invocation's registers
     longest_serial_run: int = 128  # elements that an invocation reduces before a second pass pays
     least_transposed_side: int = 16  # for going through shared memory to pay
 
     # Fusion.
     free_recomputation: int = 1 << 22  # instructions that run in the time of a dispatch
+    free_product_recomputation: int = 1 << 25  # the same within a product, which waits for memory
     free_scattered_accesses: int = 1 << 13  # elements that may be accessed in a slow pattern
 
     # Scheduling. Moving work earlier keeps its result alive, so only small work moves, and not far.

@@ -1,6 +1,7 @@
 """Compiles the shaders to SPIR-V. Run it as a script; it needs only `glslc`.
 
 A shader with the line `#pragma variant NAME` is compiled a second time with `NAME` defined.
+Several names on one line are defined together.
 """
 
 from __future__ import annotations
@@ -59,10 +60,11 @@ def _compile(name: str) -> None:
     source = ROOT / f"{name}.comp"
     digest = _digest(source)
     dropped = set(COMPILED.glob(f"{name}.*.spv"))  # variants that the source no longer has
-    for variant in ["", *re.findall(r"^#pragma variant (\w+)", source.read_text(), re.MULTILINE)]:
+    variants = re.findall(r"^#pragma variant ([\w ]+)", source.read_text(), re.MULTILINE)
+    for variant in ["", *variants]:
         vulkan = _NEWER_VULKAN.get(variant, "1.1")
-        text = _glslc("-E", *([f"-D{variant}"] if variant else []), str(source), vulkan=vulkan)
-        target = COMPILED / ".".join(filter(None, [name, variant.lower(), "spv"]))
+        text = _glslc("-E", *[f"-D{word}" for word in variant.split()], str(source), vulkan=vulkan)
+        target = COMPILED / ".".join([name, *variant.lower().split(), "spv"])
         draft = target.with_suffix(f".{os.getpid()}")
         # Unoptimized, because the runtime finds functions and parameters by their names.
         options = "-O0", "-fshader-stage=compute", "-o", str(draft), "-"

@@ -1,12 +1,20 @@
 #version 450
 #pragma variant PACKED
+#pragma variant SOURCED
+#pragma variant SPLIT
+#pragma variant SPLIT PACKED
+#pragma variant SPLIT SOURCED
 // A tiled matrix product on cooperative matrices: float16 operands, float32 sums.
 #include "lib/cooperative.glsl"
 #include "gemm/operands.glsl"
 
 #define Chunk uvec4
 const uint CHUNK = 8;
+#ifdef SOURCED
+#include "gemm/sourced.glsl"
+#else
 Chunk a_chunk(uint index) { return a_quads[index]; }
+#endif
 #ifdef PACKED
 #include "packed/loader.glsl"
 #else
@@ -71,6 +79,10 @@ void multiply_step() {
     }
 }
 
+#ifdef SPLIT
+#include "gemm/split.glsl"
+#endif
+
 uint result_row(uint pass, uint row) { return first_m + pass * PASS_ROWS + row; }
 
 void emit_row(uint pass, uint row, uint column) {
@@ -79,7 +91,11 @@ void emit_row(uint pass, uint row, uint column) {
     [[unroll]] for (uint part = 1; part < SUBGROUPS_K; part++) {
         values += uintBitsToFloat(tiles[at + part * PASS_ROWS * SUMS_PITCH]);
     }
+#ifdef SPLIT
+    scratch_quads[partial_at(group_index(), pass * PASS_ROWS + row)] = values;
+#else
     emit4(first_sink_row + result_row(pass, row), column, p.n, values);
+#endif
 }
 
 // A fragment's layout is the driver's secret, so results find their places through shared memory.
@@ -116,4 +132,7 @@ void run() {
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
     multiply_steps();
     for (uint pass = 0; pass < DOWN / PASS_FRAGMENTS; pass++) emit_pass(pass);
+#ifdef SPLIT
+    finish_tile();
+#endif
 }

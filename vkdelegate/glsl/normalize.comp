@@ -16,6 +16,8 @@ layout(constant_id = 0) const uint KIND = SOFTMAX;
 // Each member holds this many quads in registers. Longer rows are fetched again for each pass.
 layout(constant_id = 1) const uint HELD = 1;
 layout(constant_id = 2) const bool FITS = true;
+// The members hold exactly one row, so no branch keeps the sink's loads from overlapping.
+layout(constant_id = 3) const bool IS_FULL = false;
 const bool EXPONENTIAL = KIND < LAYER_NORM;
 
 #define Partial float
@@ -35,7 +37,7 @@ void hold(uint row, uint start) {
 }
 
 float include(float total, vec4 values, uint column, float identity) {
-    values = mix(vec4(identity), values, lessThan(column + uvec4(0, 1, 2, 3), uvec4(p.columns)));
+    if (!IS_FULL) values = mix(vec4(identity), values, lessThan(column + uvec4(0, 1, 2, 3), uvec4(p.columns)));
     return combine(total, combine(combine(values.x, values.y), combine(values.z, values.w)));
 }
 
@@ -89,7 +91,7 @@ void run() {
         [[unroll]] for (uint i = 0; i < HELD; i++) {
             vec4 centred = held[i] - centre;
             vec4 values = KIND == LOG_SOFTMAX ? centred - keeping_nan(spread, log(spread)) : (EXPONENTIAL ? weights_of(held[i], centre) : centred) * scale;
-            if (column_of(start, i) < p.columns) emit4(row, column_of(start, i), p.columns, values);
+            if (IS_FULL || column_of(start, i) < p.columns) emit4(row, column_of(start, i), p.columns, values);
         }
     }
 }

@@ -19,6 +19,7 @@ STORE = "store"  # takes the value and, optionally, what to add to the address
 POSITION = "position"  # a view's address as a value
 NUMBER = "number"
 GIVEN = "given"  # the kernel's result
+GATE = "gate"  # one of four neighbouring results of the kernel: that of its `number`
 SAME = "same"
 
 CHECK = "long_checked"  # the one function that binds the fault flag
@@ -52,7 +53,16 @@ class Instruction(NamedTuple):
 class ChainCode:
     """Compared by identity. The first `row_rank` dimensions make the row, the others the column."""
 
-    __slots__ = ("accesses", "checks", "instructions", "loads", "row_rank", "shape", "width")
+    __slots__ = (
+        "accesses",
+        "checks",
+        "instructions",
+        "is_gated",
+        "loads",
+        "row_rank",
+        "shape",
+        "width",
+    )
 
     def __init__(self, shape: Shape, row_rank: int, instructions: Sequence[Instruction]) -> None:
         self.shape, self.row_rank, self.instructions = shape, row_rank, tuple(instructions)
@@ -61,9 +71,13 @@ class ChainCode:
         self.accesses: list[View] = []  # the loads, then the store if there is one
         self.loads: list[View] = []
         self.checks = False
+        # Its last dimension then counts what it makes of each four results of the kernel.
+        self.is_gated = False
         for function, _, _, view, _ in instructions:
             if view is None:
                 self.checks |= function == CHECK
+                if function == GATE:
+                    self.is_gated, self.width = True, 4
             elif function != POSITION:
                 self.accesses.append(view)
                 if function == LOAD:

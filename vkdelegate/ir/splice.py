@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from operator import mul
 
 from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.chain_code import (
+    GATE,
+    GIVEN,
     LOAD,
     NO_SLOT,
     SAME,
@@ -48,12 +51,62 @@ def splice(host: Chain, storage: Storage, guest: Chain) -> Chain | None:
     The guest walks the storage in memory order. It replaces loads if it writes the storage, and
     the store if it reads it.
     """
+    if host.code.is_gated:
+        return None
     storages = list(host.storages)
     storages += [each for each in guest.storages if each not in storages]
     slots = tuple(map(storages.index, guest.storages))
     spliced = _splice(host.code, storages.index(storage), guest.code, slots)
     storages.remove(storage)
     return Chain(spliced, tuple(storages)) if spliced else None
+
+
+def gated(sink: Chain, reader: Chain) -> Chain | None:
+    """`reader` as a kernel's sink, if it combines each four neighbours that `sink` stores.
+
+    A recurrent cell does so with its gates, and makes one or two values of them.
+    """
+    slot = reader.storages.index(sink.stored)
+    code = _gated(sink.code, reader.code, slot)
+    return code and Chain(code, reader.storages[:slot] + reader.storages[slot + 1 :])
+
+
+@memoized
+def _gated(sink: ChainCode, reader: ChainCode, slot: int) -> ChainCode | None:
+    is_plain = len(sink.instructions) == 2 and sink.instructions[0] == Instruction(GIVEN, True)
+    views = [view for view in reader.loads if view.slot == slot]
+    strides, size = views[0].strides, prod(sink.shape)
+    moving = sorted(
+        (dim for dim, step in enumerate(strides) if step), key=lambda dim: -strides[dim]
+    )
+    shape = tuple(reader.shape[dim] for dim in moving)
+    repeated = [dim for dim, step in enumerate(strides) if not step]
+    rows = [prod(shape[:rank]) for rank in range(len(shape) + 1)]
+    if not (
+        is_plain
+        and sink.width == 4
+        and sink.target[1:] == (0, dense_strides(sink.shape), 0)
+        and all(view.offset < 4 and view[2:] == (strides, 0) for view in views)
+        and (4 * rows[-1], *[strides[dim] for dim in moving])
+        == (size, *dense_strides((*shape, 4))[:-1])
+        and prod(sink.shape[: sink.row_rank]) in rows
+        and len(repeated) <= 1
+        and (parts := prod(reader.shape[dim] for dim in repeated)) <= 4
+    ):
+        return None
+
+    def reordered(view: View) -> View:
+        steps = *[view.strides[dim] for dim in moving], sum(view.strides[dim] for dim in repeated)
+        return view._replace(slot=view.slot - (view.slot > slot), strides=steps)
+
+    instructions = [
+        Instruction(GATE, True, number=each.view.offset)
+        if each.view in views and each.view
+        else each
+        for each in reader.instructions
+    ]
+    row_rank = rows.index(prod(sink.shape[: sink.row_rank]))
+    return ChainCode((*shape, parts), row_rank, with_views(instructions, reordered))
 
 
 @memoized

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 
+from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Features
 from vkdelegate.ir.chain import Chain
 from vkdelegate.ir.chain_code import View
 from vkdelegate.ir.push_constants import PushConstantDataInfo
-from vkdelegate.ir.tensor import Storage, Tensor
+from vkdelegate.ir.tensor import Place, Storage, Tensor
 
 POINTWISE = "pointwise"
 MAX_OPERANDS = 8  # as many as glsl/chain/operands.glsl declares
-MAX_BINDINGS = MAX_OPERANDS + 6  # with a kernel's own four, the result and the fault flag
+MAX_BINDINGS = MAX_OPERANDS + 7  # with a kernel's own five, the result and the fault flag
+
+# Workgroups count themselves here, and leave zeros behind. See glsl/gemm/split.glsl.
+COUNTERS = Storage(DType.INT32, 1024, Place.STATE, name="counters")
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +40,10 @@ class Step:
     variant: str = ""  # what sets this launch apart from others of its shader
     flops: int = 0
     layer: str = ""
+    scratch_bytes: int = 0  # bound as `scratch`, the launch's own, with the `COUNTERS`
+    rounds_source: bool = False  # the kernel makes halves of what its source gives
+    # Makes the slower launch that reads an input through a source, for fusion to fill.
+    with_source: Callable[[Step], Step | None] | None = None
 
     @property
     def chains(self) -> list[Chain]:
@@ -52,9 +60,25 @@ class Step:
         stored = self.sink.stored if self.sink else None
         return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
 
+    def reads_from(self, writer: Step, storage: Storage) -> bool:
+        """Whether it may read elements of this storage that `writer` writes."""
+        bound = self.inputs | self.outputs, writer.outputs
+        if any(tensor.storage is storage for tensors in bound for tensor in tensors.values()):
+            return True
+        assert writer.sink is not None
+        first, last = (
+            writer.sink.code.target.offset,
+            writer.sink.code.target.last(writer.sink.shape),
+        )
+        return any(
+            view.offset <= last and first <= view.last(chain.shape)
+            for chain in self.chains
+            for view in chain.loads_from(storage)
+        )
+
     def narrows(self, sink: Chain | None) -> bool:
         """Whether, with this sink, it stores halves that must not overflow."""
-        if sink and sink.stored.is_narrowed:
+        if self.rounds_source or (sink and sink.stored.is_narrowed):
             return True
         return any(tensor.storage.is_narrowed for tensor in self.outputs.values())
 
@@ -98,4 +122,5 @@ def binds_within_limits(
         for view, storage in zip(chain.code.loads, chain.loaded()):
             operands.add(operand_key(storage, view, storage.byte_size <= limit))
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
+    others += 2 * bool(step.scratch_bytes)  # it comes with the counters
     return len(operands) <= min(MAX_OPERANDS, features.max_buffers - others)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from math import prod
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.target import Features
+from vkdelegate.format.tuning import ProductTile
 from vkdelegate.ir.builder import Builder, halves
-from vkdelegate.ir.chain import sink_into
+from vkdelegate.ir.chain import Flattened, sink_into
 from vkdelegate.ir.expr import Expr, Shape
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
-from vkdelegate.ir.step import Step
+from vkdelegate.ir.step import COUNTERS, MAX_BINDINGS, Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
 from vkdelegate.kernels import tiles
 from vkdelegate.kernels.launch import (
@@ -171,7 +174,8 @@ def _gemm(
     tile, splits = tiles.choose(problem, *kind)
     split_length = round_up(ceil_div(depth, splits), tile.k)
     splits = ceil_div(depth, split_length)
-    target = result if splits == 1 else builder.empty((splits, *result.shape), DType.FLOAT32)
+    sums_apart = splits > 1 and not (cooperative and _finishes_itself(builder, problem, tile))
+    target = builder.empty((splits, *result.shape), DType.FLOAT32) if sums_apart else result
     push = pushed(
         m=m, n=n, k=depth, split_length=split_length, batches=problem.batches, inner_batches=inner
     )
@@ -191,10 +195,50 @@ def _gemm(
         variant=" ".join(filter(None, words)),
         flops=2 * prod(problem),
     )
+    if splits > 1 and not sums_apart:
+        step.shader += ".split"
+        step.constants["SPLITS"], step.scratch_bytes = splits, groups * tile.m * tile.n * 4
+    if cooperative:
+        step.with_source = _with_sourced_a
     builder.add(adapt(step))
-    if splits > 1:
+    if sums_apart:
         parts: list[Expr] = [target.select(0, split) for split in range(splits)]
         builder.write(result, sum(parts[1:], parts[0]))
+
+
+def _finishes_itself(builder: Builder, problem: tiles.Problem, tile: ProductTile) -> bool:
+    """Whether the launch can add up its splits. It must then run in one submission."""
+    tuning = builder.tuning
+    return (
+        tile.m * tile.n <= tuning.largest_self_finishing_tile
+        and problem.tile_count(tile) <= COUNTERS.count
+        and 2 * prod(problem) <= tuning.cores * tuning.work_per_core_and_submission
+        and builder.features.max_buffers >= MAX_BINDINGS
+        and builder.features.max_binding_bytes >= Features.max_binding_bytes
+    )
+
+
+def _with_sourced_a(step: Step) -> Step | None:
+    """See glsl/gemm/sourced.glsl."""
+    a, numbers = step.inputs["a"], {info.name: info.value for info in step.push}
+    outer, inner, rows, length = a.shape
+    pitch = power_of_two_above(length)
+    if "scales" in step.inputs or outer * inner * rows * pitch >= 1 << 31:
+        return None
+    m, n, k = (int(numbers[name]) for name in "mnk")  # type: ignore[arg-type]
+    strides = inner * rows * pitch, rows * pitch, pitch
+    return replace(
+        step,
+        shader=f"{step.shader}.sourced",
+        constants=step.constants | {"ROW_CHUNK_BITS": (pitch // 8).bit_length() - 1},
+        push=[info for info in step.push if info.name != "a_strides"]
+        + pushed(a_offset=0, a_strides=strides),
+        inputs={"b": step.inputs["b"]},
+        source=Flattened(a.shape, [a]).source(3).coalesced(),
+        source_reads=ceil_div(n, step.constants["TILE_N"]) * ceil_div(m * k, rows * length),
+        rounds_source=a.storage.is_narrowed,
+        with_source=None,
+    )
 
 
 def _matvec(builder: Builder, a: Tensor, b: Tensor, result: Tensor, b_is_k_by_n: bool) -> None:

@@ -21,6 +21,7 @@ from vkdelegate.kernels.launch import (
     with_subgroups,
 )
 
+_MOST_ADDED_PARTS = 16  # by an expression, which can become the source of what follows
 _LONGEST_NORMALIZED_ROW = 1 << 17
 
 
@@ -75,17 +76,21 @@ def normalize(
     result = builder.empty(value.shape, DType.FLOAT32, order)
     if not result.numel:
         return result
-    features = builder.features
+    features, tuning = builder.features, builder.tuning
     sink = sink_into(result.permute(order), source.row_rank)
     for piece, target in builder.pieces(source.row_rank, source, sink):
         rows, quads = piece.rows, ceil_div(piece.columns, 4)
         crowded = rows * quads > builder.tuning.filling_invocations
         constants = team_constants(
-            features, power_of_two_above(ceil_div(quads, 4 if crowded else 1))
+            features,
+            power_of_two_above(
+                ceil_div(quads, tuning.quads_when_crowded if crowded else tuning.quads_when_idle)
+            ),
         )
         held = ceil_div(quads, constants["TEAM_SIZE"])
         fits = held <= builder.tuning.most_held_quads
         constants |= {"KIND": kind, "HELD": held if fits else 4, "FITS": fits}
+        constants["IS_FULL"] = fits and piece.columns == 4 * held * constants["TEAM_SIZE"]
         push = pushed(rows=rows, columns=piece.columns, epsilon=float(epsilon))
         shader, groups = with_subgroups("normalize", features), team_groups(constants, rows)
         reads = 1 if fits else 3
@@ -172,6 +177,12 @@ def _reduce_into(builder: Builder, source: Chain, target: Tensor, reduction: Red
     elif (parts := _parts(builder, source)) > 1:
         partial = builder.empty((*rows_shape, parts), target.dtype)
         _add_reduction(builder, source, sink_into(partial, rank + 1, partial.is_float), reduction)
+        if reduction is Reduction.SUM and parts <= _MOST_ADDED_PARTS:
+            shares: list[Expr] = [
+                builder.reshape(partial.select(-1, at), target.shape) for at in range(parts)
+            ]
+            builder.write(target, sum(shares[1:], shares[0]))
+            return
     else:
         sink = sink_into(target, target.rank, target.is_float)
         for piece, part in builder.pieces(rank, source, sink):

@@ -13,8 +13,10 @@ from vkdelegate.ir.expr import Shape
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
-from vkdelegate.kernels.launch import dividends_below, group_size
+from vkdelegate.kernels.launch import dividends_below, group_size, power_of_two_below
 from vkdelegate.kernels.operands import dense_with_aligned_rows
+
+_LONGEST_SPAN = 16  # of the pixels that a strip reads from one row, which it holds in registers
 
 
 @dataclass(frozen=True)
@@ -115,5 +117,32 @@ def _slide(
                 source_reads=prod(window.size),
                 flops=2 * target.numel * prod(window.size) if inputs else 0,
             )
-            builder.add(step)
+            builder.add(_in_strips(builder, step, geometry, target) if inputs else step)
     return result
+
+
+def _in_strips(builder: Builder, step: Step, window: Window, result: Tensor) -> Step:
+    """The launch of glsl/depthwise_strips.comp in place of this one, if that suits the window."""
+    features, tuning = builder.features, builder.tuning
+    strip, height = tuning.depthwise_strip, prod(window.size[:-1])
+    span = (strip - 1) * window.stride[-1] + window.size[-1]
+    is_plain = len(window.size) < 3 and max(window.dilation) == 1 and not window.transposed
+    if not is_plain or prod(window.size) < tuning.least_taps_for_strips or span > _LONGEST_SPAN:
+        return step
+    *lines, width, channels = result.shape
+    teams = prod(lines) * ceil_div(width, strip) * ceil_div(channels, 4)
+    is_idle = teams <= tuning.cores * tuning.most_strips_for_teams
+    size = group_size(features, min(256, features.max_shared_bytes // (16 * strip)))
+    team = min(height, 8) if is_idle else 1
+    per_group = power_of_two_below(size // team) if team > 1 else min(size, 128)
+    constants = {"GROUP_SIZE": per_group * team, "STRIP": strip, "TEAM_SIZE": team}
+    return replace(
+        step,
+        shader="depthwise_strips",
+        groups=ceil_div(teams, per_group),
+        constants=step.constants
+        | constants
+        | dividends_below(max(teams + per_group, result.numel // channels)),
+        source_reads=ceil_div(height * span, strip),
+        variant=f"team {team}" * (team > 1),
+    )

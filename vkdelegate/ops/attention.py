@@ -87,19 +87,19 @@ def written_out_attention(
     query: Tensor,
     keys: Tensor,
     scalings: Sequence[tuple[float, int]],
-    bias: Tensor | None,
-    biased: Tensor | None,
+    biases: Sequence[tuple[Tensor, Tensor]],
     is_safe: bool,
     views: Sequence[tuple[Tensor, Tensor]],
     reductions: Sequence[tuple[Tensor, int]],
 ) -> Tensor:
-    """`weights @ value`, where the weights are a softmax of `query @ keys`, scaled and `biased`.
+    """`weights @ value`, where the weights are a softmax of `query @ keys`, scaled and biased.
 
-    See compiler/rewrites/attention.py. Each scaling is a number and its exponent.
+    See compiler/rewrites/attention.py. A scaling is a number and its exponent, and a bias comes
+    with the sum that it was added into.
     """
     if not (
         query.is_float
-        and (bias is None or bias.is_float)
+        and all(bias.is_float for bias, _ in biases)
         and all(_same_batch(*pair) for pair in ((query, keys), (weights, value)))
         and keys.shape[-1] == weights.shape[-1]
         and all(0 < number < math.inf for number, _ in scalings)
@@ -108,7 +108,14 @@ def written_out_attention(
     ):
         return matmul(builder, weights, value)
     scale = math.prod(float(number) ** exponent for number, exponent in scalings)
-    mask = None if bias is None or biased is None else bias.expand(biased.shape)
+    mask = None
+    for bias, biased in biases:
+        bias = bias.expand(biased.shape)
+        if mask is not None:
+            bias = builder.compute(
+                builder.reshape(mask, bias.shape) + bias, DType.FLOAT32, order=range(bias.rank)
+            )
+        mask = bias
     batch = (weights if mask is None else mask).shape[:-2]
     query, keys, value = (
         builder.reshape(each, (*batch, *each.shape[-2:])) for each in (query, keys, value)

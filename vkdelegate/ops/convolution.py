@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
+from operator import mul
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
@@ -75,6 +76,17 @@ def _convolve(
             size,
             window,
         )
+    tiles_result = window.size == window.stride and size == tuple(
+        map(mul, image.shape[1:-2], window.size)
+    )
+    if (
+        groups == 1
+        and window.transposed
+        and tiles_result
+        and max(window.dilation) == 1
+        and not any(window.padding)
+    ):
+        return _spread_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
     if groups == 1 and not window.transposed and not any(window.padding):
         if max(window.size + window.stride) == 1:
             return product(
@@ -85,6 +97,18 @@ def _convolve(
         if window.size == window.stride and max(window.dilation) == 1 and channels % 8:
             return _multiply_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
     return gemm.convolve(builder, image, filters, size, window)
+
+
+def _spread_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:
+    """Where transposed windows tile the result, each pixel makes a patch of its own."""
+    outputs, *taps, channels = filters.shape
+    columns = builder.reshape(
+        builder.prepacked(Builder.copy, filters.move(0, -2)), (prod(taps) * outputs, channels)
+    )
+    patches = product(builder, image, columns.transpose()).unflatten(-1, (*taps, outputs))
+    for axis in range(len(taps)):
+        patches = patches.move(1 + len(taps) + axis, 2 + 2 * axis)
+    return builder.reshape(patches, (image.shape[0], *size, outputs))
 
 
 def _multiply_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:

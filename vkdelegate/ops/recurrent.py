@@ -1,17 +1,19 @@
-"""LSTM, GRU and plain recurrent layers. Whole, they project all steps' inputs in one product."""
+"""LSTM, GRU and plain recurrent layers. Each step is one product, with the cell as its sink."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from math import isqrt
+from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, call
+from vkdelegate.ir.expr import Expr, Position, call, cast, positions, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.matmul import product
+from vkdelegate.ops.rearrangement import cat
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -26,52 +28,104 @@ class _Weights(NamedTuple):
     projection: Tensor | None
 
 
-# From this step's projected input and the state to the next state, the hidden one first.
-_Cell: TypeAlias = Callable[[Builder, _Weights, Tensor, list[Tensor]], list[Expr]]
+# From the gates of a step's input, those of the hidden state, and the state, to the next state.
+_Formula: TypeAlias = Callable[[list[Expr], list[Expr], list[Tensor]], list[Expr]]
 
 
-def _linear(builder: Builder, x: Tensor, weight: Tensor, *addends: Tensor | None) -> Tensor:
-    total: Expr = product(builder, x, weight.transpose())
-    for addend in addends:
-        total = total if addend is None else total + addend
-    return builder.compute(total, DType.FLOAT32)
+class _Cell(NamedTuple):
+    gates: int
+    formula: _Formula
 
 
-def _gates(values: Tensor, count: int) -> list[Tensor]:
+def _lstm(new: list[Expr], old: list[Expr], state: list[Tensor]) -> list[Expr]:
+    admit, keep, candidate, emit = map(add, new, old)
+    kept = call("sigmoid", keep) * state[1] + call("sigmoid", admit) * call("tanh", candidate)
+    return [call("sigmoid", emit) * call("tanh", kept), kept]
+
+
+def _gru(new: list[Expr], old: list[Expr], state: list[Tensor]) -> list[Expr]:
+    reset, update = (call("sigmoid", new[gate] + old[gate]) for gate in (0, 1))
+    candidate = call("tanh", new[2] + reset * old[2])
+    return [(state[0] - candidate) * update + candidate]
+
+
+_LSTM, _GRU = _Cell(4, _lstm), _Cell(3, _gru)
+_TANH = _Cell(1, lambda new, old, _: [call("tanh", new[0] + old[0])])
+_RELU = _Cell(1, lambda new, old, _: [call("maximum", new[0] + old[0], 0.0)])
+
+
+def _gates(values: Tensor, count: int) -> list[Any]:
     split = values.unflatten(-1, (count, values.shape[-1] // count))
     return [split.select(-2, gate) for gate in range(count)]
 
 
-def _lstm_cell(builder: Builder, weights: _Weights, x: Tensor, state: list[Tensor]) -> list[Expr]:
-    hidden, memory = state
-    summed = _linear(builder, hidden, weights.hidden, weights.hidden_bias, x)
-    admit, keep, candidate, emit = _gates(summed, 4)
-    kept = call("sigmoid", keep) * memory + call("sigmoid", admit) * call("tanh", candidate)
-    output = call("sigmoid", emit) * call("tanh", kept)
-    if weights.projection is not None:
-        output = _linear(builder, builder.compute(output, DType.FLOAT32), weights.projection)
-    return [output, kept]
+def _gates_side_by_side(builder: Builder, weight: Tensor, gates: int) -> Tensor:
+    """Four rows for each unit, so that the product's sink sees a unit's gates together."""
+    by_gate = weight.unflatten(0, (gates, weight.shape[0] // gates))
+    unit, gate, column = positions((by_gate.shape[1], 4, weight.shape[1]))
+    result = builder.empty((by_gate.shape[1], 4, weight.shape[1]), weight.dtype)
+    result.storage.store_like(weight.storage)
+    builder.write(result, builder.take(by_gate, [call("minimum", gate, gates - 1), unit, column]))
+    return builder.reshape(result, (4 * by_gate.shape[1], weight.shape[1]))
 
 
-def _gru_cell(builder: Builder, weights: _Weights, x: Tensor, state: list[Tensor]) -> list[Expr]:
-    (hidden,) = state
-    new, old = (
-        _gates(x, 3),
-        _gates(_linear(builder, hidden, weights.hidden, weights.hidden_bias), 3),
-    )
-    reset, update = (call("sigmoid", new[gate] + old[gate]) for gate in (0, 1))
-    candidate = call("tanh", new[2] + reset * old[2])
-    return [(hidden - candidate) * update + candidate]
+class _Scan:
+    """One layer in one direction. Sequences are [time, batch, features]."""
 
+    def __init__(
+        self,
+        builder: Builder,
+        cell: _Cell,
+        weights: _Weights,
+        first: list[Tensor],
+        x: Tensor,
+        dtype: DType,
+    ) -> None:
+        self._builder, self._cell, self._weights, self._x = builder, cell, weights, x
+        self.state, self._dtype = first, dtype
+        if cell.gates > 1:
+            self._hidden = builder.prepacked(_gates_side_by_side, weights.hidden, cell.gates)
+        else:
+            self._hidden = weights.hidden
+        # One step stores all of its state at once. A projection makes the two widths differ.
+        together = len(first) if weights.projection is None else 1
+        self._states = builder.empty((x.shape[0], together, *first[0].shape), DType.FLOAT32)
+        self.output = self._states.select(1, 0)
 
-def _plain_cell(
-    activation: Callable[[Expr], Expr],
-    builder: Builder,
-    weights: _Weights,
-    x: Tensor,
-    state: list[Tensor],
-) -> list[Expr]:
-    return [activation(_linear(builder, state[0], weights.hidden, weights.hidden_bias, x))]
+    def steps(self, times: Sequence[int], chunk: int) -> Iterator[None]:
+        """Pauses after each. The inputs of `chunk` steps are projected together."""
+        for at, time in enumerate(times):
+            if at % chunk == 0:
+                start = min(times[at : at + chunk])
+                projected = self._project(self._x.narrow(0, start, len(times[at : at + chunk])))
+            self._step(projected.select(0, time - start), self._states.select(0, time))
+            yield
+
+    def _project(self, x: Tensor) -> Tensor:
+        total: Expr = product(self._builder, x, self._weights.input.transpose())
+        # Only a GRU treats the two biases differently.
+        for bias in self._weights[2 : 3 if self._cell is _GRU else 4]:
+            total = total if bias is None else total + bias
+        return self._builder.compute(total, DType.FLOAT32, order=range(3))
+
+    def _step(self, projected: Tensor, target: Tensor) -> None:
+        builder, weights, count = self._builder, self._weights, self._cell.gates
+        sums = product(builder, self.state[0], self._hidden.transpose())
+        old: list[Expr] = [sums]
+        if count > 1:
+            old = [sums.narrow(1, gate, sums.shape[1] // 4, step=4) for gate in range(count)]
+        if self._cell is _GRU and weights.hidden_bias is not None:
+            old = list(map(add, old, _gates(weights.hidden_bias, count)))
+        hidden, *others = self._cell.formula(_gates(projected, count), old, self.state)
+        if weights.projection is None:
+            value = cast(hidden, self._dtype)
+            builder.write(target, where(Position(2, 0, 3) < 1, value, *others) if others else value)
+            self.state = [target.select(0, part) for part in range(target.shape[0])]
+        else:
+            hidden = builder.compute(hidden, DType.FLOAT32)
+            hidden = product(builder, hidden, weights.projection.transpose())
+            builder.write(target, cast(hidden, self._dtype))
+            self.state = [target.select(0, 0), builder.compute(others[0], DType.FLOAT32)]
 
 
 def _grouped(parameters: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:
@@ -90,24 +144,6 @@ def _grouped(parameters: Sequence[Tensor], groups: int, has_biases: bool) -> lis
     ]
 
 
-def _scan(
-    builder: Builder,
-    cell: _Cell,
-    weights: _Weights,
-    x: Tensor,
-    state: list[Tensor],
-    output: Tensor,
-    backwards: bool,
-) -> list[Tensor]:
-    """Fills `output`, which like `x` is [batch, time, features], and returns the last state."""
-    projected = _linear(builder, x, weights.input, weights.input_bias)
-    for time in range(x.shape[1])[:: -1 if backwards else 1]:
-        hidden, *others = cell(builder, weights, projected.select(1, time), state)
-        state = [output.select(1, time), *(builder.compute(each, DType.FLOAT32) for each in others)]
-        builder.write(state[0], hidden)
-    return state
-
-
 def _recur(
     builder: Builder,
     cell: _Cell,
@@ -124,43 +160,58 @@ def _recur(
     require(not (training and dropout and layers > 1), "dropout while training is random")
     require(x.is_float and x.rank == 3 and layers > 0, "it takes a batch of sequences of floats")
     require(all(each.rank == 3 for each in initial), "each state must have three dimensions")
-    directions, width = 1 + bidirectional, initial[0].shape[-1]
+    directions = 1 + bidirectional
     weights = _grouped(parameters, layers * directions, has_biases)
-    finals = [builder.empty(each.shape, x.dtype) for each in initial]
-    sequence = x if batch_first else x.transpose(0, 1)
+    require(cell is _LSTM or weights[0].projection is None, "only an LSTM has a projection")
+    sequence = x.transpose(0, 1) if batch_first else x
+    times = range(sequence.shape[0])
+    require(times, "it takes at least one step")
+    # Steps that do not depend on each other are listed in turn, so that they share a stage: the two
+    # directions, or else the layers, each of which then runs a chunk behind the one below it.
+    chunk = len(times) if bidirectional else isqrt(len(times) - 1) + 1
+    scans: list[_Scan] = []
+    running: list[Iterator[None]] = []
     for layer in range(layers):
-        output = builder.empty(
-            (*sequence.shape[:2], directions * width), x.dtype, None if batch_first else (1, 0, 2)
-        )
         for direction in range(directions):
-            at = layer * directions + direction
+            at = len(scans)
             first = [each.select(0, at) for each in initial]
-            own = output.narrow(-1, direction * width, width)
-            last = _scan(builder, cell, weights[at], sequence, first, own, direction == 1)
-            for final, state in zip(finals, last, strict=True):
-                builder.write(final.select(0, at), state)
-        sequence = output
-    return [sequence if batch_first else sequence.transpose(0, 1), *finals]
+            scans.append(_Scan(builder, cell, weights[at], first, sequence, x.dtype))
+            running.append(
+                scans[at].steps(times[:: 1 - 2 * direction], chunk if layer else len(times))
+            )
+        _advance(running, chunk)
+        sequence = cat(builder, [scan.output for scan in scans[-directions:]], 2)
+    _advance(running, len(times))
+    finals = [builder.empty(each.shape, x.dtype) for each in initial]
+    for at, scan in enumerate(scans):
+        for final, state in zip(finals, scan.state, strict=True):
+            builder.write(final.select(0, at), state)
+    output = sequence.transpose(0, 1) if batch_first else sequence
+    return [builder.compute(output, x.dtype, order=range(3)), *finals]
+
+
+def _advance(scans: list[Iterator[None]], count: int) -> None:
+    for _ in range(count):
+        for scan in scans:
+            next(scan, None)
 
 
 @operator("lstm.input", whole=True, traits=Trait.LAYER)
 def lstm(builder: Builder, x: Tensor, state: Sequence[Tensor], *options: Any) -> list[Tensor]:
     require(len(state) == 2, "it needs a hidden state and a cell state")
-    return _recur(builder, _lstm_cell, x, state, *options)
+    return _recur(builder, _LSTM, x, state, *options)
 
 
 @operator("gru.input", whole=True, traits=Trait.LAYER)
 def gru(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
-    return _recur(builder, _gru_cell, x, [hidden], *options)
+    return _recur(builder, _GRU, x, [hidden], *options)
 
 
 @operator("rnn_tanh.input", whole=True, traits=Trait.LAYER)
 def rnn_tanh(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
-    return _recur(builder, partial(_plain_cell, partial(call, "tanh")), x, [hidden], *options)
+    return _recur(builder, _TANH, x, [hidden], *options)
 
 
 @operator("rnn_relu.input", whole=True, traits=Trait.LAYER)
 def rnn_relu(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
-    return _recur(
-        builder, partial(_plain_cell, partial(call, "maximum", 0.0)), x, [hidden], *options
-    )
+    return _recur(builder, _RELU, x, [hidden], *options)

@@ -45,7 +45,7 @@ class Delegate:
                 return
             inputs.append(Input(tuple(shape)))
         with self._weights.lock:
-            self._player.record(self.plan(inputs), (), {})
+            self._player.prepare(self.plan(inputs))
 
     def plan(self, inputs: Sequence[Any], on_device: bool = False) -> Plan:
         key = (
@@ -70,7 +70,7 @@ class Delegate:
         self, inputs: Sequence[Any], on_device: bool = False, repeats: int = 20
     ) -> list[Timing]:
         with self._weights.lock:
-            return self._player.profile(self.plan(inputs, on_device).executable, inputs, repeats)
+            return self._player.profile(self.plan(inputs, on_device), inputs, repeats)
 
     def close(self) -> None:
         with self._weights.lock:

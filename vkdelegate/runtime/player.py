@@ -11,14 +11,18 @@ import numpy as np
 
 from vkdelegate.format.executable import BufferKind, BufferSpec, Dispatch, Executable, Port
 from vkdelegate.runtime.device_tensor import DeviceTensor
-from vkdelegate.runtime.recording import Recording
+from vkdelegate.runtime.lender import Lender
+from vkdelegate.runtime.recording import Recording, elements_at
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.threads import copy_of
+from vkdelegate.vk.host_pages import HostPages
 from vkdelegate.vk.memory import Allocation
 
 _MOST_RECORDINGS = 8  # for each plan; they differ in where the caller's device tensors lie
 # Growing makes every plan record again, so a small model does it in one go.
 _LEAST_GROWN_ARENA_BYTES, _LEAST_GROWN_HOST_BYTES = 4 << 20, 2 << 20
+
+_Borrowed = dict[int, Allocation | HostPages]  # by the number of its buffer
 
 
 class Timing(NamedTuple):
@@ -32,7 +36,9 @@ class Plan:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.recordings: dict[Hashable, Recording] = {}
-        self.borrows = any(buffer.kind is BufferKind.CALLER for buffer in executable.buffers)
+        kinds = [buffer.kind for buffer in executable.buffers]
+        self.large_results = kinds.count(BufferKind.RESULT)
+        self.borrows = BufferKind.CALLER in kinds or self.large_results > 0
 
 
 class Player:
@@ -43,31 +49,28 @@ class Player:
         self._recorded: WeakSet[Plan] = WeakSet()
         self._arenas: list[Allocation] = []
         self._host: Allocation | None = None
+        self._lender = Lender(self._device)
 
     def run(self, plan: Plan, inputs: Sequence[Any]) -> list[Any]:
         if plan.borrows:
-            borrowed, results = self._borrow(plan.executable, inputs)
-            key = tuple([(memory.block, memory.offset) for memory in borrowed.values()])
-            recording = plan.recordings.get(key) or self.record(plan, key, borrowed)
+            borrowed, results = self._borrow(plan, inputs)
+            recording = self._find_recording(plan, borrowed)
         else:
             results = plan.executable.outputs
-            recording = plan.recordings.get(()) or self.record(plan, (), {})
+            recording = plan.recordings.get(()) or self._find_recording(plan, {})
         recording.run(inputs)
         return [
             results[at] if array is None else copy_of(array)
             for at, array in enumerate(recording.outputs)
         ]
 
-    def record(self, plan: Plan, key: Hashable, borrowed: dict[int, Allocation]) -> Recording:
-        if len(plan.recordings) >= _MOST_RECORDINGS:
-            del plan.recordings[next(iter(plan.recordings))]
-        recording = plan.recordings[key] = self._recording(plan.executable, borrowed)
-        self._recorded.add(plan)
-        return recording
+    def prepare(self, plan: Plan) -> None:
+        """Does all that a first call with arrays would do before it runs."""
+        self._find_recording(plan, self._borrow(plan, ())[0])
 
-    def profile(self, executable: Executable, inputs: Sequence[Any], repeats: int) -> list[Timing]:
+    def profile(self, plan: Plan, inputs: Sequence[Any], repeats: int) -> list[Timing]:
         """Each dispatch's median time when it runs alone. State advances with every repeat."""
-        borrowed, _ = self._borrow(executable, inputs)
+        executable, (borrowed, _) = plan.executable, self._borrow(plan, inputs)
         recording, runs = self._recording(executable, borrowed, timed=True), []
         for _ in range(repeats):
             recording.run(inputs)
@@ -81,37 +84,54 @@ class Player:
         return timings
 
     def close(self) -> None:
-        """Frees the memory and the recordings. A later call would make them again."""
+        self._give_up_room()
+        self._lender.close()
+
+    def _give_up_room(self) -> None:
         for plan in self._recorded:
             plan.recordings.clear()
         held, self._host, self._arenas = [self._host, *self._arenas], None, []
         for allocation in filter(None, held):
             allocation.free()
 
-    def _borrow(
-        self, executable: Executable, inputs: Sequence[Any]
-    ) -> tuple[dict[int, Allocation], list[Any]]:
-        """The memory of a call's device tensors, and its results as far as they are such."""
-        borrowed, results = {}, list[Any](executable.outputs)
+    def _borrow(self, plan: Plan, inputs: Sequence[Any]) -> tuple[_Borrowed, list[Any]]:
+        """The memory that is this call's own, and its results as far as they lie there for good."""
+        executable, borrowed = plan.executable, _Borrowed()
+        results = list[Any](executable.outputs)
         for port, given in zip(executable.inputs, inputs):
             if type(given) is DeviceTensor and type(port) is Port:
                 borrowed[port.buffer] = given._memory
         for at, port in enumerate(executable.outputs):
-            if (
-                type(port) is Port
-                and (buffer := executable.buffers[port.buffer]).kind is BufferKind.CALLER
-            ):
-                memory = borrowed[port.buffer] = self._device.memory.allocate(buffer.size)
+            if type(port) is not Port:
+                continue
+            kind, size, _, _ = executable.buffers[port.buffer]
+            if kind is BufferKind.CALLER:
+                memory = borrowed[port.buffer] = self._device.memory.allocate(size)
                 results[at] = DeviceTensor(self._device, memory, port.shape, port.dtype)
+            elif kind is BufferKind.RESULT and (
+                loan := self._lender.lend(size, plan.large_results)
+            ):
+                borrowed[port.buffer], results[at] = loan[0], elements_at(port, loan[1])
+            elif kind is BufferKind.RESULT:
+                borrowed[port.buffer] = self._device.memory.allocate(size, host=True)
         return borrowed, results
 
+    def _find_recording(self, plan: Plan, borrowed: _Borrowed) -> Recording:
+        key = tuple([(getattr(each, "block", each), each.offset) for each in borrowed.values()])
+        if key not in plan.recordings:
+            if len(plan.recordings) >= _MOST_RECORDINGS:
+                del plan.recordings[next(iter(plan.recordings))]
+            plan.recordings[key] = self._recording(plan.executable, borrowed)
+            self._recorded.add(plan)
+        return plan.recordings[key]
+
     def _recording(
-        self, executable: Executable, borrowed: dict[int, Allocation], timed: bool = False
+        self, executable: Executable, borrowed: _Borrowed, timed: bool = False
     ) -> Recording:
         host, arenas = self._make_room(executable), iter(self._arenas)
         self._weights.require(executable)
 
-        def memory_of(number: int, buffer: BufferSpec) -> Allocation:
+        def memory_of(number: int, buffer: BufferSpec) -> Allocation | HostPages:
             if buffer.name:
                 return self._weights.resident[buffer.name]
             if buffer.kind is BufferKind.ARENA:
@@ -133,11 +153,11 @@ class Player:
                 return self._host
             host_bytes = max(host_bytes, self._host.size, _LEAST_GROWN_HOST_BYTES)
             sizes = [max(size, _LEAST_GROWN_ARENA_BYTES) for size in sizes]
-        self.close()  # first: the old and the new may not fit side by side
+        self._give_up_room()  # first: the old and the new may not fit side by side
         self._arenas = self._device.memory.allocate_all(sizes, "The model's activations")
         try:
             self._host = self._device.memory.allocate(host_bytes, host=True)
         except BaseException:
-            self.close()
+            self._give_up_room()
             raise
         return self._host

@@ -21,6 +21,7 @@ from vkdelegate.format.executable import (
 from vkdelegate.threads import copy_into
 from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device
+from vkdelegate.vk.host_pages import HostPages
 from vkdelegate.vk.memory import Allocation
 
 
@@ -38,7 +39,7 @@ class Recording:
         self,
         device: Device,
         executable: Executable,
-        memory_of: Callable[[int, BufferSpec], Allocation],
+        memory_of: Callable[[int, BufferSpec], Allocation | HostPages],
         timed: bool = False,
     ) -> None:
         self._context = device.context
@@ -58,40 +59,47 @@ class Recording:
             self._commands.append(commands.finish())
         self._submissions = [commands.submission for commands in self._commands]
 
-        kinds = [buffer.kind for buffer in executable.buffers]
-        self._host = memory[kinds.index(BufferKind.HOST)] if BufferKind.HOST in kinds else None
+        # Pages that are lent are coherent, and the caller gets them as they are.
+        mapped = {
+            number: each
+            for number, (buffer, each) in enumerate(zip(executable.buffers, memory))
+            if buffer.kind in (BufferKind.HOST, BufferKind.RESULT) and isinstance(each, Allocation)
+        }
+        self._incoherent = [each.span for each in mapped.values() if not each.block.coherent]
 
-        def mapped(port: Port | float) -> NDArray[Any] | None:
-            if not isinstance(port, Port) or kinds[port.buffer] is not BufferKind.HOST:
+        def array(port: Port | float) -> NDArray[Any] | None:
+            if not isinstance(port, Port) or port.buffer not in mapped:
                 return None
-            data = memory[port.buffer].bytes[port.offset :][
-                : port.dtype.byte_size(prod(port.shape))
-            ]
-            return data.view(port.dtype.numpy).reshape(port.shape)
+            return elements_at(port, mapped[port.buffer].bytes)
 
-        inputs = enumerate(map(mapped, executable.inputs))
-        self._inputs = [(at, array) for at, array in inputs if array is not None]
-        self.outputs = list(map(mapped, executable.outputs))  # valid until the next run
+        inputs = enumerate(map(array, executable.inputs))
+        self._inputs = [(at, each) for at, each in inputs if each is not None]
+        self.outputs = list(map(array, executable.outputs))  # valid until the next run
 
     def run(self, inputs: Sequence[Any] = ()) -> None:
         if self._context.troubled:  # an interrupted call may still be reading the inputs
             self._context.recover()
         for at, array in self._inputs:
             copy_into(array, inputs[at])
-        flags, host = self._flags, self._host
+        flags = self._flags
         if flags is not None:
             flags.arm()
-        if host is not None:
-            host.flush()
+        for span in self._incoherent:
+            span.flush()
         self._context.execute(self._submissions)
-        if host is not None:
-            host.invalidate()
+        for span in self._incoherent:
+            span.invalidate()
         if flags is not None:
             flags.check()
 
     def seconds(self) -> list[float]:
         """How long each dispatch took in the last run of a timed recording."""
         return [time for commands in self._commands for time in commands.stage_seconds()]
+
+
+def elements_at(port: Port, buffer: NDArray[np.uint8]) -> NDArray[Any]:
+    data = buffer[port.offset : port.offset + port.dtype.byte_size(prod(port.shape))]
+    return data.view(port.dtype.numpy).reshape(port.shape)
 
 
 class _Flags:

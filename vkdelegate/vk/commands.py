@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from vkdelegate.errors import DeviceError
 from vkdelegate.format.executable import Dispatch, Stage
@@ -24,6 +25,13 @@ _AT_THE_END = vk.VkMemoryBarrier(
     srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT,
     dstAccessMask=_SHADER_ACCESS | _TRANSFER_ACCESS | vk.VK_ACCESS_HOST_READ_BIT,
 )
+
+
+class Bindable(Protocol):
+    """Memory that a dispatch can use."""
+
+    buffer: Handle
+    offset: int
 
 
 class Commands:
@@ -70,7 +78,7 @@ class Commands:
         self,
         stages: Sequence[Stage],
         pipelines: Sequence[Pipeline],
-        memory: Sequence[Allocation],
+        memory: Sequence[Bindable],
         timed: bool = False,
     ) -> None:
         """Records stages, with a barrier between one and the next."""
@@ -111,10 +119,10 @@ class Commands:
         self,
         dispatches: Sequence[Dispatch],
         pipelines: Sequence[Pipeline],
-        memory: Sequence[Allocation],
+        memory: Sequence[Bindable],
     ) -> Handle:
         spans = [
-            (memory[number].block.buffer, memory[number].offset + offset, size)
+            (memory[number].buffer, memory[number].offset + offset, size)
             for dispatch in dispatches
             for number, offset, size in dispatch.bindings
         ]

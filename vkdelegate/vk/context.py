@@ -121,7 +121,8 @@ class Context:
             while self.may_release:
                 kind, handle = self._doomed.popleft()
                 function = "vkFreeMemory" if kind == "DeviceMemory" else f"vkDestroy{kind}"
-                getattr(lib, function)(self.handle, handle, NULL)
+                if kind:
+                    getattr(lib, function)(self.handle, handle, NULL)
 
     def _wait_for_first(self, running: list[Any], wake: float, give_up: float) -> None:
         """Blocks until `wake`, polls until `give_up`, and then blocks again."""
@@ -191,6 +192,10 @@ class Owned:
         handle = create(kind, self._device, *arguments, function=function)
         self._objects.append((kind, handle))
         return handle
+
+    def keep(self, thing: object) -> None:
+        """Keeps a Python object alive until those that are made after it are destroyed."""
+        self._objects.append(("", thing))
 
     def __enter__(self) -> Owned:
         return self

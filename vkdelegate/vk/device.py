@@ -8,6 +8,7 @@ from typing import Any
 
 from vkdelegate.errors import DeviceError
 from vkdelegate.format.target import LEVELS
+from vkdelegate.vk import host_pages
 from vkdelegate.vk import physical as offers
 from vkdelegate.vk.api import chained, vk
 from vkdelegate.vk.context import Context, release_overdue
@@ -44,6 +45,7 @@ class Device:
         self.name = physical.name
         self.level = level
         self.target = target_for(physical, level)
+        self.imports_pages = level != "baseline" and host_pages.EXTENSION in physical.extensions
         self.context = self._create()
         self.memory = Allocator(self.context)
         self.pipelines = Pipelines(self.context)
@@ -57,6 +59,7 @@ class Device:
         features = self.target.features
         needed: dict[str, Any] = {}
         extensions = list(self.physical.extensions & {"VK_KHR_portability_subset"})
+        extensions += [host_pages.EXTENSION] * self.imports_pages
         subgroups = self.physical.report.subgroups
         controls = ["computeFullSubgroups"] * subgroups.can_require_full
         controls += ["subgroupSizeControl"] * subgroups.can_require_size

@@ -111,14 +111,19 @@ class Block:
 class Allocation:
     """A range of a block. It is given back by `free`, or when it is collected."""
 
-    def __init__(self, allocator: Allocator, block: Block, offset: int, size: int) -> None:
-        self._allocator: Allocator | None = allocator
-        self.block, self.offset, self.size = block, offset, size
+    def __init__(self, allocator: Allocator | None, block: Block, offset: int, size: int) -> None:
+        self._allocator = allocator
+        self.block, self.buffer, self.offset, self.size = block, block.buffer, offset, size
 
     @property
     def bytes(self) -> NDArray[np.uint8]:
         """The mapped contents of host memory, valid until it is freed."""
         return self.block.bytes[self.offset : self.offset + self.size]
+
+    @property
+    def span(self) -> Allocation:
+        """The same range, without a hold on it."""
+        return Allocation(None, self.block, self.offset, self.size)
 
     def flush(self) -> None:
         """Makes the host's writes visible to the device."""

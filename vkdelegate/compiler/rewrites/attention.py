@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vkdelegate.compiler.rewrites.matching import Matcher
+from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Node, Ref
 
 _PRODUCTS = ("aten.matmul", "aten.bmm")
@@ -23,22 +24,35 @@ def fuse_attention(matcher: Matcher, node: Node) -> list[Node] | None:
         return None
     trail = _Trail(matcher)
     scores, is_safe = _softmax_input(trail, node.args[0])
-    bias = biased = None
-    match trail.back(scores):
-        case "aten.add.Tensor", (x, Ref() as addend, 1) if not matcher.is_number(addend):
-            scores, bias, biased = x, addend, matcher.viewed(scores)
+    biases: list[Argument] = []
     scalings: list[Argument] = []
     while True:
         match trail.back(scores):
+            case "aten.add.Tensor", (x, Ref() as addend, 1) if (
+                not scalings and not matcher.is_number(addend)
+            ):
+                biases.append((addend, matcher.viewed(scores)))
+                scores = x
             case op, (x, number) if op in _SCALINGS and matcher.is_number(number):
                 scores = x
                 scalings.insert(0, (number, _SCALINGS[op]))
             case op, (query, keys) if op in _PRODUCTS:
-                found = query, keys, tuple(scalings), bias, biased, is_safe
+                query, keys = (_unscaled(matcher, each, scalings) for each in (query, keys))
+                found = query, keys, tuple(scalings), tuple(biases), is_safe
                 arguments = *node.args, *found, tuple(trail.views), tuple(trail.reductions)
                 return [replace(node, op="fused.attention", args=arguments)]
             case _:
                 return None
+
+
+def _unscaled(matcher: Matcher, operand: Ref, scalings: list[Argument]) -> Ref:
+    """Scaling the scores takes no pass of its own."""
+    match matcher.call(operand):
+        case op, (Ref() as x, number) if op in _SCALINGS and matcher.is_number(number):
+            if matcher.value(x).dtype is matcher.value(operand).dtype is DType.FLOAT32:
+                scalings.append((number, _SCALINGS[op]))
+                return x
+    return operand
 
 
 class _Trail:
