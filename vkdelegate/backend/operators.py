@@ -1,4 +1,4 @@
-"""`torch.ops.vkdelegate.attend`. Its body defines it, and runs on the CPU."""
+"""The operators of language models. Their bodies define them, and run on the CPU."""
 
 from __future__ import annotations
 
@@ -41,3 +41,24 @@ def _(
     query: Tensor, key: Tensor, value: Tensor, cache: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
     return cache.new_empty(cache.shape), query.new_empty(query.transpose(1, 2).shape)
+
+
+@torch.library.custom_op("vkdelegate::linear_by_expert", mutates_args=())
+def linear_by_expert(x: Tensor, weight: Tensor, experts: Tensor, count: int) -> Tensor:
+    """Each token through the linear layers of the experts that it chose.
+
+    `experts` is [token, slot], `x` is [token, slot or 1, K], and `weight` holds the N by K matrices
+    of `count` experts one below the other. The result is [token, slot, N], and zeros for a choice
+    that names no expert.
+    """
+    x = x.expand(*experts.shape, -1)
+    result = x.new_zeros(*experts.shape, len(weight) // count)
+    for expert, matrix in enumerate(weight.chunk(count)):
+        is_chosen = experts == expert
+        result[is_chosen] = x[is_chosen] @ matrix.T
+    return result
+
+
+@linear_by_expert.register_fake
+def _(x: Tensor, weight: Tensor, experts: Tensor, count: int) -> Tensor:
+    return x.new_empty(*experts.shape, weight.shape[0] // count)

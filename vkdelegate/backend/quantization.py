@@ -28,6 +28,7 @@ _ELEMENTS_AT_A_TIME = 1 << 20
 _WEIGHT_ARGUMENTS = {
     ("aten.linear", "weight"): True,
     ("aten.embedding", "weight"): True,
+    ("vkdelegate.linear_by_expert", "weight"): True,
     ("aten.mm", "mat2"): False,
     ("aten.addmm", "mat2"): False,
     ("aten.matmul", "other"): False,

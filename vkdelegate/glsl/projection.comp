@@ -6,6 +6,8 @@
 // The source is [row, part] by K. Its second part, if any, depends on the MODE:
 //   NORMALIZED    the values by whose root mean square the row is divided
 //   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
+//   CHOSEN        which of several matrices, one below the other, the row takes; each row then has
+//                 workgroups of its own
 // The sink is row by N.
 #include "lib/common.glsl"
 
@@ -22,7 +24,7 @@ INPUT(1, scales)
 #include "chain/chain.glsl"
 #include "packed/codes.glsl"
 
-const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2;
+const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3;
 layout(constant_id = 0) const uint MODE = PLAIN;
 layout(constant_id = 1) const uint ROWS = 1;   // at a time; at most four
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
@@ -33,11 +35,12 @@ Partial combine(Partial a, Partial b) { return a + b; }
 #include "lib/team.glsl"
 
 const uint CHUNK = 128 / CODE_BITS, QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : 2;
+const bool SHARES_SECOND = MODE == NORMALIZED || MODE == BLOCK_SCALED;
 const uint SLAB_CHUNKS = TEAM_SIZE * TURNS, SLAB_QUADS = SLAB_CHUNKS * QUADS;
 const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts
 
 shared vec4 slab[ROWS * SLAB_CHUNKS * PITCH];
-shared float second_parts[MODE == PLAIN ? 1 : ROWS * SLAB_CHUNKS * PITCH];
+shared float second_parts[SHARES_SECOND ? ROWS * SLAB_CHUNKS * PITCH : 1];
 // Looking a code up takes half the instructions that working it out does.
 shared float e2m1_values[16];
 
@@ -53,10 +56,10 @@ vec2 load_group(uint column, uint chunk) {
     return vec2(IS_E2M1 ? float(scales_load_long(p.scales_offset + index).x) : scales_load(p.scales_offset + index), 0);
 }
 
-void fetch_weights(uint first_chunk, uint first_column) {
+void fetch_weights(uint first_chunk, uint matrix, uint first_column) {
     uint start = p.weights_offset / (128 / bits_of(weights_type));
     [[unroll]] for (uint i = 0; i < TURNS * 4; i++) {
-        uint column = min(first_column + i % 4, p.n - 1);
+        uint column = matrix * p.n + min(first_column + i % 4, p.n - 1);
         uint chunk = min(first_chunk + i / 4 * TEAM_SIZE + team_member(), p.k / CHUNK - 1);
         chunks[i] = weights_quads[start + column * p.pitch + chunk];
         groups[i] = load_group(column, chunk);
@@ -69,10 +72,10 @@ void share_slab(uint first_chunk, uint first_row) {
         uint at = first + invocation_index(), place = at / QUADS * PITCH + at % QUADS;
         uint row = min(first_row + at / SLAB_QUADS, p.rows - 1) * PARTS;
         uint depth = min(first_chunk * CHUNK + at % SLAB_QUADS * 4, p.k - 4);
-        vec4 values = fetch4(row, depth, p.k, 0), second = MODE == PLAIN ? vec4(0) : fetch4(row + 1, depth, p.k, 0);
+        vec4 values = fetch4(row, depth, p.k, 0), second = SHARES_SECOND ? fetch4(row + 1, depth, p.k, 0) : vec4(0);
         if (first + GROUP_SIZE > ROWS * SLAB_QUADS && at >= ROWS * SLAB_QUADS) break;
         slab[place] = values;
-        if (MODE != PLAIN) second_parts[place] = MODE == NORMALIZED ? dot(second, second) : second.x;
+        if (SHARES_SECOND) second_parts[place] = MODE == NORMALIZED ? dot(second, second) : second.x;
     }
     barrier();
 }
@@ -122,12 +125,14 @@ void multiply_chunks(uint turn, bool is_inside) {
 void run() {
     if (MODE == BLOCK_SCALED && fetch4(1, 0, p.k, 0).x < 0) return;
     if (IS_E2M1 && invocation_index() < 16) e2m1_values[invocation_index()] = decode_e2m1(invocation_index()).x;
-    uint column = team_index() * 4;
-    for (uint first_row = 0; first_row < p.rows; first_row += ROWS) {
+    uint row_teams = ceil_div(p.n, 4 * TEAMS) * TEAMS, start = MODE == CHOSEN ? group_index() * TEAMS / row_teams : 0;
+    uint end = MODE == CHOSEN ? min(start + 1, p.rows) : p.rows, column = (team_index() - start * row_teams) * 4;
+    for (uint first_row = start; first_row < end; first_row += ROWS) {
+        uint matrix = MODE == CHOSEN ? uint(fetch4(first_row * PARTS + 1, 0, p.k, 0).x) : 0;
         squares = vec4(0);
         [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] = vec4(0);
         for (uint first = 0; first < p.k / CHUNK; first += SLAB_CHUNKS) {
-            fetch_weights(first, column);
+            fetch_weights(first, matrix, column);
             share_slab(first, first_row);
             [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
                 multiply_chunks(turn, first + turn * TEAM_SIZE + team_member() < p.k / CHUNK);

@@ -16,6 +16,7 @@ from vkdelegate.backend.native.choices import ONLY_SIZE, read_sizes, read_target
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import Layer, last_logits, unsupported
+from vkdelegate.huggingface.experts import use_expert_operator
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.trial import CacheLayout, cache_layout, empty_cache, example_tokens
 from vkdelegate.pytorch.export import check_path, export, trace
@@ -51,6 +52,7 @@ def export_causal_lm(
         _check_config(model, context)
         model = copy_sharing_tensors(model).eval()
         _settle_rotary_embeddings(model)
+        use_expert_operator(model)
         layout = cache_layout(model, context)
         cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
         decoder = Decoder(model, layout, context, cache_dtype)

@@ -133,18 +133,19 @@ def _filter_pieces(
             )
 
 
-def multiply_decoding(
+def multiply_adapted(
     builder: Builder,
     a: Tensor,
-    codes: Tensor,
+    b: Tensor,
     result: Tensor,
     half: bool,
-    decoding: Callable[[Step], Step],
-    arithmetic: Arithmetic,
+    adapt: Callable[[Step], Step],
+    arithmetic: Arithmetic | None,
 ) -> None:
-    """`result = a @ codes.T`, by the launch that `decoding` makes of the plain one."""
-    sizes = image_sizes((), ())
-    _gemm(builder, a, codes, result, a.shape[3], half, False, {}, sizes, decoding, arithmetic)
+    """`result = a @ b.T`, by the launch that `adapt` makes of the plain one."""
+    _gemm(
+        builder, a, b, result, a.shape[3], half, False, {}, image_sizes((), ()), adapt, arithmetic
+    )
 
 
 def float_arithmetic(builder: Builder, are_halves: bool, b_is_k_by_n: bool = False) -> Arithmetic:
@@ -223,7 +224,7 @@ def _with_sourced_a(step: Step) -> Step | None:
     a, numbers = step.inputs["a"], {info.name: info.value for info in step.push}
     outer, inner, rows, length = a.shape
     pitch = power_of_two_above(length)
-    if "scales" in step.inputs or outer * inner * rows * pitch >= 1 << 31:
+    if step.source or "scales" in step.inputs or outer * inner * rows * pitch >= 1 << 31:
         return None
     m, n, k = (int(numbers[name]) for name in "mnk")  # type: ignore[arg-type]
     strides = inner * rows * pitch, rows * pitch, pitch

@@ -19,6 +19,7 @@ _QUANTIZING_GROUP = 128
 _BUFFERS_FOR_DOTS = 6  # two for each operand, the result and the fault flag
 _DECODING = {
     "gemm_cooperative": "gemm_cooperative.packed",
+    "gemm_cooperative.split": "gemm_cooperative.split.packed",
     "gemm_portable": "gemm_portable.packed",
     "gemm_portable.half": "gemm_portable.packed_half",
     "gemm_dot": "gemm_dot",
@@ -56,30 +57,38 @@ def _launch(
         for span in halves(rows.shape[0]):
             _launch(builder, rows.narrow(0, *span), matrix, result.narrow(0, *span), half, shift)
         return
-    codes = matrix.codes
-    pitch = codes.strides[0] * codes.storage.dtype.bits // matrix.format.bits
-    inputs = {"scales": matrix.scales_to_bind}
+    factors = {}
     if not half and _takes_dots(builder, matrix):
         arithmetic = Arithmetic.BYTES
-        rows, inputs["a_factors"] = _quantized(builder, rows, matrix.format)
+        rows, factors["a_factors"] = _quantized(builder, rows, matrix.format)
     else:
-        may_round = builder.context.half and matrix.format is not DType.FLOAT4_E2M1
-        arithmetic = gemm.float_arithmetic(builder, may_round and is_half(rows))
+        arithmetic = float_arithmetic(builder, rows, matrix)
 
-    def decoding(step: Step) -> Step:
-        others = [info for info in step.push if info.name != "b_strides"]
-        return replace(
-            step,
-            shader=_DECODING[step.shader],
-            constants=step.constants | matrix.constants,
-            push=others + pushed(b_strides=(0, 0, pitch)),
-            inputs=step.inputs | inputs,
-            source=None if shift is None else builder.source(shift, (), 0, reserved=4),
-            variant=f"{step.variant} {matrix.format}",
-        )
+    def adapt(step: Step) -> Step:
+        source = None if shift is None else builder.source(shift, (), 0, reserved=4)
+        return decoding(replace(step, inputs=step.inputs | factors, source=source), matrix)
 
-    a, b, target = (each.expand((1, 1, *each.shape)) for each in (rows, codes, result))
-    gemm.multiply_decoding(builder, a, b, target, half, decoding, arithmetic)
+    a, b, target = (each.expand((1, 1, *each.shape)) for each in (rows, matrix.codes, result))
+    gemm.multiply_adapted(builder, a, b, target, half, adapt, arithmetic)
+
+
+def float_arithmetic(builder: Builder, rows: Tensor, matrix: Matrix) -> Arithmetic:
+    may_round = builder.context.half and matrix.format is not DType.FLOAT4_E2M1
+    return gemm.float_arithmetic(builder, may_round and is_half(rows))
+
+
+def decoding(step: Step, matrix: Matrix) -> Step:
+    """The launch of a product whose B is `matrix`, from the one that takes its codes for floats."""
+    pitch = matrix.codes.strides[0] * matrix.codes.storage.dtype.bits // matrix.format.bits
+    others = [info for info in step.push if info.name != "b_strides"]
+    return replace(
+        step,
+        shader=_DECODING[step.shader],
+        constants=step.constants | matrix.constants,
+        push=others + pushed(b_strides=(0, step.inputs["b"].shape[2] * pitch, pitch)),
+        inputs=step.inputs | {"scales": matrix.scales_to_bind},
+        variant=f"{step.variant} {matrix.format}",
+    )
 
 
 def _takes_dots(builder: Builder, matrix: Matrix) -> bool:

@@ -32,6 +32,10 @@ class Mode(IntEnum):
     PLAIN = 0
     NORMALIZED = 1
     BLOCK_SCALED = 2
+    CHOSEN = 3
+
+
+_LABELS = {Mode.NORMALIZED: " normalized", Mode.CHOSEN: " chosen"}
 
 
 @dataclass(frozen=True)
@@ -63,17 +67,22 @@ class Matrix:
     def scales_to_bind(self) -> Tensor:
         return self.codes if self.scales is None else self.scales
 
+    def fits(self, builder: Builder) -> bool:
+        return builder.fits(self.codes) and 2 * self.codes.reach < _MOST_CODES
+
+    def narrow(self, start: int, length: int) -> Matrix:
+        scales = None if self.scales is None else self.scales.narrow(0, start, length)
+        return replace(self, codes=self.codes.narrow(0, start, length), scales=scales)
+
     def pieces(self, builder: Builder, result: Tensor) -> Iterator[tuple[Matrix, Tensor]]:
         """Parts that fit a binding, each with its columns of `result`. Scales start a binding."""
         count = self.codes.shape[0]
         middle = count // (2 * BINDING_ALIGNMENT) * BINDING_ALIGNMENT or BINDING_ALIGNMENT
-        if middle >= count or (builder.fits(self.codes) and 2 * self.codes.reach < _MOST_CODES):
+        if middle >= count or self.fits(builder):
             yield self, result
             return
         for span in ((0, middle), (middle, count - middle)):
-            scales = None if self.scales is None else self.scales.narrow(0, *span)
-            part = replace(self, codes=self.codes.narrow(0, *span), scales=scales)
-            yield from part.pieces(builder, result.narrow(1, *span))
+            yield from self.narrow(*span).pieces(builder, result.narrow(1, *span))
 
 
 def chunk_length(dtype: DType) -> int:
@@ -98,20 +107,22 @@ def project(
     for part, columns in matrix.pieces(builder, result):
         teams, codes = ceil_div(columns.shape[1], 4), part.codes
         for source, sink in builder.pieces(1, whole, sink_into(columns, 1)):
-            constants = _layout(builder.target, part, teams, min(sink.rows, MOST_ROWS))
+            apart = sink.rows if mode is Mode.CHOSEN else 1
+            together = min(sink.rows // apart, MOST_ROWS)
+            constants = _layout(builder.target, part, teams * apart, together)
             groups = team_groups(constants, teams)
             pitch = codes.strides[0] // chunk_length(codes.storage.dtype)
             step = Step(
                 with_subgroups("projection", builder.features),
-                groups,
+                groups * apart,
                 constants | part.constants | {"MODE": mode},
                 pushed(rows=sink.rows, n=sink.columns, k=part.depth, pitch=pitch, epsilon=epsilon),
                 {"weights": codes, "scales": part.scales_to_bind},
                 source=source,
                 sink=sink,
                 source_reads=groups,
-                variant=f"{part.format}{' normalized' * (mode is Mode.NORMALIZED)}",
-                flops=2 * min(sink.rows, MOST_ROWS) * sink.columns * part.depth,
+                variant=f"{part.format}{_LABELS.get(mode, '')}",
+                flops=2 * together * apart * sink.columns * part.depth,
             )
             builder.add(step)
 

@@ -24,7 +24,7 @@ from vkdelegate.ops.table import OPERATORS, operator
 from vkdelegate.ops.traits import Trait
 
 READERS = frozenset(  # their lowerings take the keyword `origins`
-    {"fused.linears"}
+    {"fused.linears", "vkdelegate.linear_by_expert"}
     | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding")}
 )
 SOURCES = frozenset(
@@ -156,7 +156,7 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
     weights, count = b.transpose(), prod(a.shape[:-1])
     source = dequantized(origins, weights)
     norm = _normalized(builder, origins, a) if count <= MOST_ROWS else None
-    matrix, factors = _as_matrix(builder, source) if source else (None, None)
+    matrix, factors = as_matrix(builder, source) if source else (None, None)
     if norm and not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
         matrix = Matrix(weights, weights.storage.dtype)
     if matrix is None:
@@ -209,7 +209,7 @@ def dequantized_rows(builder: Builder, table: Dequantized, row: Expr, shape: lis
 
 
 def mxfp4_matrix(builder: Builder, codes: Tensor, scales: Tensor) -> Matrix:
-    return Matrix(_from_start(builder, codes), DType.FLOAT4_E2M1, _from_start(builder, scales))
+    return Matrix(from_start(builder, codes), DType.FLOAT4_E2M1, from_start(builder, scales))
 
 
 def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized | None:
@@ -225,7 +225,7 @@ def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized 
     return Normalized(rows, picked, origin.gain, origin.epsilon)
 
 
-def _as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Tensor | None]:
+def as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Tensor | None]:
     """What kernels can read, if anything, and the factors that their columns then lack."""
     codes, scales = source.codes, source.scales
     if source.is_mxfp4:
@@ -239,11 +239,11 @@ def _as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Te
     if codes.shape[1] // scales.shape[1] % chunk_length(stored) or not codes.is_contiguous:
         return None, None
     if source.zeros is None:
-        return Matrix(codes, stored, _from_start(builder, scales)), None
+        return Matrix(codes, stored, from_start(builder, scales)), None
     return Matrix(codes, stored, builder.prepacked(_interleaved, scales, source.zeros)), None
 
 
-def _from_start(builder: Builder, tensor: Tensor) -> Tensor:
+def from_start(builder: Builder, tensor: Tensor) -> Tensor:
     """Dense, and at the start of its binding."""
     is_ready = tensor.is_contiguous and tensor.offset % BINDING_ALIGNMENT == 0
     return tensor if is_ready else builder.prepacked(Builder.copy, tensor)

@@ -8,5 +8,8 @@ layout(push_constant) uniform Parameters {
     uint chain[12];
 } p;
 
+// The source is then [inner batch] by 1, and says which of B's matrices each batch takes.
+layout(constant_id = 22) const bool CHOOSES = false;
+
 INPUT(0, a)
 INPUT(1, b)

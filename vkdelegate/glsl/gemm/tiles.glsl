@@ -96,7 +96,8 @@ bool locate_tile() {
         a_cursor.first = a_start / CHUNK;
         [[unroll]] for (uint i = 0; i < A_LOADS; i++) a_origins[i] = window_origin(min(first_m + a_place(i).x, p.m - 1));
     }
-    uint b_start = p.b_offset + outer * p.b_strides[0] + inner * p.b_strides[1];
+    uint matrix = CHOOSES && first_k < p.k ? uint(fetch4(inner, 0, 1, 0).x) : inner;
+    uint b_start = p.b_offset + outer * p.b_strides[0] + matrix * p.b_strides[1];
     if (B_IS_K_BY_N) {
         uint chunk = min(first_n / CHUNK + b_place(0).y, p.n / CHUNK - 1);
         b_cursor = cursor_at(b_start, p.b_strides[2], uvec2(step_k + b_place(0).x, chunk), end_k, B_GAP);

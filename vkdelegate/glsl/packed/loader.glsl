@@ -6,7 +6,7 @@ INPUT(2, scales)
 
 // The source's one value is taken off the exponent of every E8M0 scale.
 vec4 fetch_vector(uint row, uint column);
-int scale_bias = E8M0_BIAS + int(fetch_vector(0, 0).x);
+int scale_bias = E8M0_BIAS + (CHOOSES ? 0 : int(fetch_vector(0, 0).x));
 
 // The words that hold a chunk's codes, then either a scale and a zero, or a scale's word and index.
 uvec4 fetch_codes(uint index) {
