@@ -1,4 +1,4 @@
-"""Show a file's methods, operators, weights and memory. It needs no GPU.
+"""Show a file's methods, operators, weights, memory and native code. It needs no GPU.
 
 examples:
   vkdelegate inspect model.pte
@@ -22,6 +22,7 @@ from vkdelegate.errors import Error, plain
 from vkdelegate.format import pte
 from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.graph import Graph, Role
+from vkdelegate.format.native_reader import Summary, summaries
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,12 +34,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     file = ModelFile(options.model)
     methods = [file.method(options.method)] if options.method else file.methods.values()
-    reports = [_report(file, method) for method in methods]
+    libraries = list(summaries(file.named_data))
+    reports = [_report(file, method) | _native(method, libraries) for method in methods]
+    native = [{"targets": each.targets, "bytes": each.byte_size} for each in libraries]
     if options.json:
-        print(json.dumps({"file": file.source.name, "methods": reports}, indent=2))
+        print(
+            json.dumps({"file": file.source.name, "native": native, "methods": reports}, indent=2)
+        )
         return
     cases = "" if file.test_cases is None else f", bundled with {len(file.test_cases)} test cases"
     print(plain(f"{file.source.name}: {byte_size(len(file.source.data))}{cases}"))
+    for each in libraries:
+        print(f"Native code: {byte_size(each.byte_size)}, for {', '.join(each.targets)}")
     for report in reports:
         _print(report)
 
@@ -67,6 +74,11 @@ def _report(file: ModelFile, method: pte.Method) -> dict[str, Any]:
         "external_weights": len({v.data_key for v in values} - {"", *file.named_data}),
         **_memory(method, graphs),
     }
+
+
+def _native(method: pte.Method, libraries: list[Summary]) -> dict[str, Any]:
+    found = (each.methods[method.name] for each in libraries if method.name in each.methods)
+    return {"native": next((each._asdict() for each in found), None)}
 
 
 def _input(spec: TensorInput | ScalarInput) -> dict[str, Any]:
@@ -136,6 +148,10 @@ def _print(report: dict[str, Any]) -> None:
         if rows:
             print()
             print_table(heading, rows)
+    if native := report["native"]:
+        print(f"\nIts native code is for {native['sizes']}.")
+        if native["obstacle"]:
+            print(f"Only ExecuTorch's backend runs that code, since {native['obstacle']}.")
     if report["outside"]:
         print("\nWhat lies outside the delegates needs ExecuTorch's runtime.")
     if report["external_weights"]:

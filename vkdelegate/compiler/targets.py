@@ -6,11 +6,12 @@ spills that the vendors' compilers report under `make drivers`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.format.device_needs import Pattern, matches_any
 from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
 from vkdelegate.format.target import Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import (
@@ -28,9 +29,10 @@ _SOUND_MOLTENVK = 10300  # 1.3.0, as its `driverVersion`
 class Family:
     """The defaults are the cautious ones."""
 
-    includes: Callable[[DeviceReport], bool]
+    includes: tuple[Pattern, ...]
     tuning: Tuning  # its `cores` are those of a small member
     typical: Features = field(default_factory=Features)  # for a target without a device
+    typical_driver: int = 0
     subgroup_size: int = 32  # or the nearest that the device offers
     has_one_width: bool = False  # so subgroups are full even where no pipeline can require that
     matrix_objection: str = "nobody has tried them on this kind of GPU"  # empty if they are used
@@ -69,43 +71,44 @@ _XE = replace(_CAUTIOUS, cores=6, registers_per_core=114688, work_per_core_and_s
 FAMILIES = {
     # lavapipe emulates matrix units, and that is how the tests reach their kernels.
     "software": Family(
-        lambda device: device.kind == "software",
+        (Pattern(is_software=True),),
         Tuning(cores=4),
         _features(32, 8),
         has_one_width=True,
         matrix_objection="",
     ),
     "nvidia": Family(
-        lambda device: device.vendor == Vendor.NVIDIA,
+        (Pattern(Vendor.NVIDIA),),
         Tuning(),
         _features(48, 32, fragment=Fragment(16, 16, 16)),
+        typical_driver=Driver.NVIDIA,
         has_one_width=True,
         matrix_objection="",
     ),
     # RDNA3 and later. Their matrix instructions came together with this dot product.
     "rdna3": Family(
-        lambda device: device.vendor == Vendor.AMD and device.has_fast_mixed_dot,
+        (Pattern(Vendor.AMD, has_fast_mixed_dot=True),),
         _RDNA,
         _features(32, 32, fragment=Fragment(16, 16, 16)),
         matrix_objection="",
     ),
     # RDNA1 and RDNA2. Waves of 32 have twice the registers of those of 64.
     "rdna2": Family(
-        lambda device: device.vendor == Vendor.AMD and device.subgroups.smallest == 32,
+        (Pattern(Vendor.AMD, smallest_subgroup=32),),
         _RDNA,
         _features(32, 32),
         matrix_objection="the driver emulates them before RDNA3",
     ),
     # Vega and earlier. A SIMD has 256 registers a lane, so three waves get 84 each.
     "gcn": Family(
-        lambda device: device.vendor == Vendor.AMD,
+        (Pattern(Vendor.AMD),),
         replace(_CAUTIOUS, cores=8, cache_line_bytes=64),
         _features(32, 64),
         matrix_objection="the driver emulates them before RDNA3",
     ),
     # Lunar Lake, Battlemage and later. The narrowest subgroup leaves a lane the most registers.
     "xe2": Family(
-        lambda device: device.vendor == Vendor.INTEL and device.subgroups.smallest == 16,
+        (Pattern(Vendor.INTEL, smallest_subgroup=16),),
         replace(_XE, cores=8),
         _features(48, 16, fragment=Fragment(8, 16, 16)),
         subgroup_size=16,
@@ -114,7 +117,7 @@ FAMILIES = {
     ),
     # Iris Xe, Arc A-series and earlier.
     "xe": Family(
-        lambda device: device.vendor == Vendor.INTEL,
+        (Pattern(Vendor.INTEL),),
         _XE,
         _features(32, 8),
         subgroup_size=8,
@@ -122,7 +125,7 @@ FAMILIES = {
         cores_by_name={"HD Graphics": 2, "A380": 8, "A580": 24, "A750": 28, "A770": 32},
     ),
     "apple": Family(
-        lambda device: device.vendor == Vendor.APPLE or device.name.startswith("Apple "),
+        (Pattern(Vendor.APPLE), Pattern(name_prefix="Apple ")),
         replace(_CAUTIOUS, cores=8, work_per_core_and_submission=2e9),
         _features(32, 32),
         has_one_width=True,
@@ -130,7 +133,7 @@ FAMILIES = {
     ),
     # Its waves are 64 or 128 wide, as the compiler likes. The narrow ones have more registers.
     "adreno": Family(
-        lambda device: device.vendor == Vendor.QUALCOMM,
+        (Pattern(Vendor.QUALCOMM),),
         replace(_CAUTIOUS, cache_line_bytes=64),
         _features(32, 64),
         subgroup_size=64,
@@ -138,27 +141,44 @@ FAMILIES = {
     ),
     # An invocation has 64 registers, and shared memory is only cached main memory.
     "mali": Family(
-        lambda device: device.vendor == Vendor.ARM,
+        (Pattern(Vendor.ARM),),
         replace(_CAUTIOUS, cache_line_bytes=64, work_per_core_and_submission=0.25e9),
         _features(32, 16),
         has_one_width=True,
     ),
-    "unknown": Family(lambda _: True, _CAUTIOUS),
+    "unknown": Family((Pattern(),), _CAUTIOUS),
 }
-NAMES = ("baseline", *FAMILIES)
+_FOR_ANY_VENDOR = {"baseline": Features(), "common": _features(32, 0)}
+NAMES = (*_FOR_ANY_VENDOR, *FAMILIES)
+
+_LAVAPIPE, _SWIFTSHADER = Pattern(name_prefix="llvmpipe"), Pattern(driver=Driver.SWIFTSHADER)
+_OLD_MOLTENVK = Pattern(driver=Driver.MOLTENVK, driver_version_below=_SOUND_MOLTENVK)
+_DESKTOP = map(Pattern, (Vendor.NVIDIA, Vendor.AMD, Vendor.INTEL, Vendor.APPLE))
+QUIRKS = {
+    Quirk.LOCKSTEP_SUBGROUPS: (_LAVAPIPE,),
+    Quirk.PACKS_HALVES_EXACTLY: (Pattern(driver=Driver.NVIDIA),),
+    # Desktop GPUs widen a half with one instruction, which keeps subnormal ones.
+    Quirk.UNPACKS_HALVES_EXACTLY: (*_DESKTOP, _LAVAPIPE, _SWIFTSHADER),
+    Quirk.KEEPS_INFINITIES: (Pattern(driver=Driver.NVIDIA),),
+    Quirk.PRECISE_IS_SLOW: (Pattern(driver=Driver.MOLTENVK),),
+    Quirk.NEEDS_BAKED_CONSTANTS: (_OLD_MOLTENVK, _SWIFTSHADER),
+    Quirk.STALLS_ON_BRANCHES: (_SWIFTSHADER,),
+}
 
 
 def named(name: str) -> Target:
-    """A target without a device: for a small member of a family, or for any device at all."""
-    if name == "baseline":
-        return Target()
+    """A target without a device: for a small member of a family, for most devices, or for all."""
+    if name in _FOR_ANY_VENDOR:
+        return Target(name, _FOR_ANY_VENDOR[name], tuning=_CAUTIOUS)
     if name not in FAMILIES:
         raise UnsupportedError(f"There is no target {name!r}. Choose from {', '.join(NAMES)}.")
-    return Target(name, FAMILIES[name].typical, tuning=FAMILIES[name].tuning)
+    family = FAMILIES[name]
+    member = DeviceReport(vendor=family.includes[0].vendor, driver=family.typical_driver)
+    return Target(name, family.typical, _quirks(member), family.tuning)
 
 
 def judge(device: DeviceReport) -> Verdict:
-    name, family = next(row for row in FAMILIES.items() if row[1].includes(device))
+    name, family = next(row for row in FAMILIES.items() if matches_any(row[1].includes, device))
     tuning = replace(family.tuning, cores=_cores(device, family))
     target, notes = Target(device.name, device.features, _quirks(device), tuning), []
     if objection := _subgroup_objection(device, family):
@@ -210,18 +230,4 @@ def _cores(device: DeviceReport, family: Family) -> int:
 
 
 def _quirks(device: DeviceReport) -> frozenset[Quirk]:
-    is_lavapipe, is_nvidia = device.name.startswith("llvmpipe"), device.driver == Driver.NVIDIA
-    is_metal, is_swiftshader = device.driver == Driver.MOLTENVK, device.driver == Driver.SWIFTSHADER
-    is_old_metal = is_metal and device.driver_version < _SOUND_MOLTENVK
-    # Desktop GPUs widen a half with one instruction, which keeps subnormal ones.
-    is_desktop = device.vendor in (Vendor.NVIDIA, Vendor.AMD, Vendor.INTEL, Vendor.APPLE)
-    applies = {
-        Quirk.LOCKSTEP_SUBGROUPS: is_lavapipe,
-        Quirk.PACKS_HALVES_EXACTLY: is_nvidia,
-        Quirk.UNPACKS_HALVES_EXACTLY: is_desktop or is_lavapipe or is_swiftshader,
-        Quirk.KEEPS_INFINITIES: is_nvidia,
-        Quirk.PRECISE_IS_SLOW: is_metal,
-        Quirk.NEEDS_BAKED_CONSTANTS: is_old_metal or is_swiftshader,
-        Quirk.STALLS_ON_BRANCHES: is_swiftshader,
-    }
-    return frozenset(quirk for quirk, found in applies.items() if found)
+    return frozenset(quirk for quirk, patterns in QUIRKS.items() if matches_any(patterns, device))

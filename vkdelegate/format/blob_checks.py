@@ -22,8 +22,8 @@ _PACKED = (DType.INT4, DType.FLOAT4_E2M1)
 _HELD = (Role.CONSTANT, Role.STATE)
 
 
-def damaged(cause: str) -> FormatError:
-    return FormatError(f"{WHAT} is damaged: {cause}. Copy or export the model again.")
+def damaged(cause: str, what: str = WHAT) -> FormatError:
+    return FormatError(f"{what} is damaged: {cause}. Copy or export the model again.")
 
 
 def check_counts(nodes: int, values: int, symbols: int) -> None:

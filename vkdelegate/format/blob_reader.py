@@ -23,7 +23,8 @@ _UPGRADE = "Upgrade it with `pip install --upgrade vkdelegate`."
 
 def read_graph(data: memoryview | bytes) -> Graph:
     """The graph in a blob. Its structure is checked here, and its shapes when it is lowered."""
-    root = flatbuffer.root(_body(memoryview(data)), layout.IDENTIFIER, WHAT)
+    body = checked_body(memoryview(data), layout.MAGIC, layout.VERSION, WHAT)
+    root = flatbuffer.root(body, layout.IDENTIFIER, WHAT)
     check_counts(*map(root.length, (GraphField.NODES, GraphField.VALUES, GraphField.SYMBOLS)))
     graph = Graph(
         values=[_value(table) for table in root.tables(GraphField.VALUES)],
@@ -37,22 +38,23 @@ def read_graph(data: memoryview | bytes) -> Graph:
     return graph
 
 
-def _body(data: memoryview) -> memoryview:
+def checked_body(data: memoryview, magic: bytes, newest: int, what: str) -> memoryview:
+    """The flatbuffer that follows a header. `what` names it in messages."""
     if len(data) < layout.HEADER.size:
-        raise damaged(f"it holds only {len(data)} bytes")
-    magic, version, size, checksum = layout.HEADER.unpack_from(data)
-    if magic != layout.MAGIC or version == 0:
-        raise damaged("it does not start with a vkdelegate header")
-    if version > layout.VERSION:
+        raise damaged(f"it holds only {len(data)} bytes", what)
+    found, version, size, checksum = layout.HEADER.unpack_from(data)
+    if found != magic or version == 0:
+        raise damaged("it does not start with a vkdelegate header", what)
+    if version > newest:
         raise FormatError(
-            f"{WHAT} has format version {version}, and this release of vkdelegate reads up to "
-            f"version {layout.VERSION}. {_UPGRADE}"
+            f"{what} has format version {version}, and this release of vkdelegate reads up to "
+            f"version {newest}. {_UPGRADE}"
         )
     body = data[layout.HEADER.size : layout.HEADER.size + size]
     if len(body) != size:
-        raise damaged(f"it is cut short, at {len(body)} of {size} bytes")
+        raise damaged(f"it is cut short, at {len(body)} of {size} bytes", what)
     if zlib.crc32(body) != checksum:
-        raise damaged("its checksum does not match")
+        raise damaged("its checksum does not match", what)
     return body
 
 

@@ -13,7 +13,7 @@ class Pattern(NamedTuple):
 
     vendor: int = 0
     driver: int = 0
-    least_driver_version: int = 0
+    driver_version_below: int = 0
     name_prefix: str = ""
     is_software: bool = False
     smallest_subgroup: int = 0
@@ -24,7 +24,7 @@ class Pattern(NamedTuple):
         return (
             self.vendor in (0, device.vendor)
             and self.driver in (0, device.driver)
-            and self.least_driver_version <= device.driver_version
+            and not 0 < self.driver_version_below <= device.driver_version
             and device.name.startswith(self.name_prefix)
             and self.is_software <= (device.kind == "software")
             and self.smallest_subgroup in (0, device.subgroups.smallest)

@@ -7,12 +7,14 @@ from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from enum import Enum
 from functools import cached_property
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from vkdelegate.errors import FormatError
 from vkdelegate.format.tuning import Tuning
 
 LEVELS = ("all", "portable", "baseline")
+
+_Data = TypeVar("_Data")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Quirk(str, Enum):
 
 
 # Without these, no shader works on the drivers that have them.
-_FAULTS = frozenset({Quirk.NEEDS_BAKED_CONSTANTS, Quirk.STALLS_ON_BRANCHES})
+FAULTS = frozenset({Quirk.NEEDS_BAKED_CONSTANTS, Quirk.STALLS_ON_BRANCHES})
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Target:
     def restricted(self, level: str) -> Target:
         """This target held to one of `LEVELS`."""
         if level == "baseline":
-            return Target(quirks=self.quirks & _FAULTS, tuning=self.tuning)
+            return Target(quirks=self.quirks & FAULTS, tuning=self.tuning)
         if level == "portable":
             return self.with_features(fragment=None, fragment_conversions=False, int8_fragment=None)
         return self
@@ -92,11 +94,16 @@ class Target:
     @classmethod
     def from_json(cls, text: str | bytes) -> Target:
         """A field that is left out has its default."""
-        try:
-            target: Target = _parse(cls, json.loads(text), "target")
-        except (TypeError, ValueError) as error:
-            raise FormatError(f"This is not the JSON of a target: {error}.") from None
-        return target
+        return read_json(cls, text, "target")
+
+
+def read_json(kind: type[_Data], text: str | bytes, what: str) -> _Data:
+    """A dataclass from its JSON form."""
+    try:
+        data: _Data = _parse(kind, json.loads(text), what)
+    except (TypeError, ValueError) as error:
+        raise FormatError(f"This is not the JSON of a {what}: {error}.") from None
+    return data
 
 
 def _parse(kind: Any, data: Any, path: str) -> Any:

@@ -33,13 +33,11 @@ def read_targets(native: Any) -> list[str]:
 
 
 def _read_target(given: Any) -> str:
-    if given in targets.NAMES:
-        return str(given)
+    if isinstance(given, str) and given in targets.NAMES:
+        return given
     try:
         is_json = isinstance(given, str) and given.lstrip().startswith("{")
         data = json.loads(given if is_json else Path(given).read_bytes())
-        if isinstance(data, dict) and isinstance(data.get("target"), dict):
-            data = data["target"]  # as in the report of `vkdelegate check`
         if not isinstance(data, dict):
             raise ValueError("it is not one JSON object")
         ladder.rung(choice := json.dumps(data, separators=(",", ":")))

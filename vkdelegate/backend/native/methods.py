@@ -24,7 +24,7 @@ def describe_method(name: str, partitions: list[Partition], delegate: int) -> Me
             raise _Obstacle("some of its operators stay on the CPU")
         return Method(name, *_parameters(partitions[0]), delegate)
     except _Obstacle as obstacle:
-        return Method(name, obstacle=str(obstacle))
+        return Method(name, delegate=delegate, obstacle=str(obstacle))
 
 
 def _parameters(partition: Partition) -> tuple[tuple[Parameter, ...], tuple[Parameter, ...]]:
