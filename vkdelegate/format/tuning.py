@@ -47,6 +47,7 @@ class AttentionTile:
     # What it takes to repay a tile this large.
     least_keys: int = 0
     least_rows_per_core: int = 0
+    widest_head: int = 256  # for the queries and the results to fit in registers
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,12 @@ class Tuning:
     portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
     largest_self_finishing_tile: int = 64 * 64  # beyond it, another dispatch adds up the splits
+    lean_integer_products: bool = False  # an invocation holds half the sums and half the loads
+
+    # Products with a few rows.
     projection_layout: ProjectionLayout | None = None  # None lets it follow from the sizes
+    most_projected_rows: int = 4  # whose sums are in registers during one pass over the weights
+    most_projection_turns: int = 4  # see ProjectionLayout
 
     # Attention. The first tile that suits is taken.
     attention_tiles: tuple[AttentionTile, ...] = (

@@ -28,8 +28,9 @@ layout(constant_id = 0) const uint TILE_M = 64;
 layout(constant_id = 1) const uint TILE_N = 64;
 
 // A step holds this many chunks of each row, as pairs of words. The spare ones avoid bank conflicts.
-const uint STEP_CHUNKS = 4, STEP_PAIRS = 2 * STEP_CHUNKS, PITCH = STEP_PAIRS + 2;
-const uint LOADS = (TILE_M + TILE_N) * STEP_CHUNKS / GROUP_SIZE;
+layout(constant_id = 2) const uint STEP_CHUNKS = 4;
+const uint STEP_PAIRS = 2 * STEP_CHUNKS, PITCH = STEP_PAIRS + 2;
+const uint MOVED = (TILE_M + TILE_N) * STEP_CHUNKS, LOADS = (MOVED + GROUP_SIZE - 1) / GROUP_SIZE;
 
 shared uvec2 rows[(TILE_M + TILE_N) * PITCH];  // those of A, and then those of B
 
@@ -49,6 +50,7 @@ void fetch_step(uint first_chunk) {
 void share_step() {
     [[unroll]] for (uint i = 0; i < LOADS; i++) {
         uint at = i * GROUP_SIZE + invocation_index(), place = at / STEP_CHUNKS * PITCH + at % STEP_CHUNKS * 2;
+        if (!has_turn(i, MOVED)) continue;
         rows[place] = fetched[i].xy;
         rows[place + 1] = fetched[i].zw;
     }

@@ -28,6 +28,8 @@ const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3;
 layout(constant_id = 0) const uint MODE = PLAIN;
 layout(constant_id = 1) const uint ROWS = 1;   // at a time; at most four
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
+// Loops over the words of a chunk of codes, which leaves a compiler fewer values to hoard.
+layout(constant_id = 3) const bool BY_WORDS = false;
 
 #define Partial vec4
 Partial combine(Partial a, Partial b) { return a + b; }
@@ -46,7 +48,7 @@ shared float e2m1_values[16];
 
 uvec4 chunks[TURNS * 4];
 vec2 groups[TURNS * 4];  // each chunk's scale and zero
-vec4 sums[ROWS], squares;
+vec4 sums[ROWS], products[ROWS], squares;  // products are those of one chunk, before its scale
 
 vec2 load_group(uint column, uint chunk) {
     if (SCALE_GROUP == 0) return vec2(1, 0);
@@ -96,21 +98,29 @@ float block_scaled(float sum, float scale, float row_scale) {
     return scale == 255 || row_scale == 255 ? NOT_A_NUMBER : scaled;
 }
 
+void multiply_quad(uint turn, uint quad, uint place, bool is_inside) {
+    mat4 block;
+    [[unroll]] for (uint i = 0; i < 4; i++) block[i] = weights_of(chunks[turn * 4 + i], quad, groups[turn * 4 + i].y);
+    block = transpose(block);
+    [[unroll]] for (uint row = 0; row < ROWS; row++) {
+        vec4 values = slab[row * SLAB_CHUNKS * PITCH + place + quad];
+        [[unroll]] for (uint i = 0; i < 4; i++) products[row] = fma(block[i], vec4(values[i]), products[row]);
+        float square = MODE == NORMALIZED ? second_parts[row * SLAB_CHUNKS * PITCH + place + quad] : 0;
+        squares[row] += is_inside ? square : 0;
+    }
+}
+
 // Chunks beyond K are multiplied too, since a branch could keep their loads from overlapping.
 void multiply_chunks(uint turn, bool is_inside) {
     uint place = (turn * TEAM_SIZE + team_member()) * PITCH;
-    vec4 products[ROWS];
     [[unroll]] for (uint row = 0; row < ROWS; row++) products[row] = vec4(0);
-    [[unroll]] for (uint quad = 0; quad < QUADS; quad++) {
-        mat4 block;
-        [[unroll]] for (uint i = 0; i < 4; i++) block[i] = weights_of(chunks[turn * 4 + i], quad, groups[turn * 4 + i].y);
-        block = transpose(block);
-        [[unroll]] for (uint row = 0; row < ROWS; row++) {
-            vec4 values = slab[row * SLAB_CHUNKS * PITCH + place + quad];
-            [[unroll]] for (uint i = 0; i < 4; i++) products[row] = fma(block[i], vec4(values[i]), products[row]);
-            float square = MODE == NORMALIZED ? second_parts[row * SLAB_CHUNKS * PITCH + place + quad] : 0;
-            squares[row] += is_inside ? square : 0;
+    if (BY_WORDS) {
+        [[dont_unroll]] for (uint word = 0; word < 4; word++) {
+            [[unroll]] for (uint quad = 0; quad < QUADS / 4; quad++) multiply_quad(turn, quad, place + word * (QUADS / 4), is_inside);
+            [[unroll]] for (uint i = 0; i < 4; i++) chunks[turn * 4 + i].xyz = chunks[turn * 4 + i].yzw;
         }
+    } else {
+        [[unroll]] for (uint quad = 0; quad < QUADS; quad++) multiply_quad(turn, quad, place, is_inside);
     }
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : E8M0_BIAS;

@@ -64,7 +64,7 @@ def flash_attention(
     if multiplies_in_half(builder, query, key, value):
         plain = mask is None and not causal
         suitable = _tiles(
-            builder.target, batches * heads * queries, keys, query.shape[3] + width, plain
+            builder.target, batches * heads * queries, keys, (query.shape[3], width), plain
         )
         options = (
             _cooperative_constants(tile, features, query.shape[3], width) for tile in suitable
@@ -120,15 +120,18 @@ def _cooperative_shader(features: Features) -> str:
     return "attention_cooperative" + ".conversions" * features.fragment_conversions
 
 
-def _tiles(target: Target, rows: int, keys: int, widths: int, plain: bool) -> list[AttentionTile]:
+def _tiles(
+    target: Target, rows: int, keys: int, widths: tuple[int, int], plain: bool
+) -> list[AttentionTile]:
     """Best first. The larger ones reuse keys more, but would not fill the device with few rows."""
     # Without conversions, or with wider heads or hidden keys, a tall one runs out of registers.
-    tall_fits = target.features.fragment_conversions and widths <= 128 and plain
+    tall_fits = target.features.fragment_conversions and sum(widths) <= 128 and plain
     return [
         tile
         for tile in target.tuning.attention_tiles
         if keys >= tile.least_keys
         and rows // target.tuning.cores >= tile.least_rows_per_core
+        and max(widths) <= tile.widest_head
         and (tile.queries == 1 or tall_fits)
     ]
 

@@ -41,7 +41,7 @@ def _launch(builder: Builder, a: Tensor, b: Tensor, result: Tensor) -> None:
         for span in halves(n):
             _launch(builder, a, b.narrow(0, *span), result.narrow(1, *span))
     else:
-        shader, constants = _shader(builder.features)
+        shader, constants = _shader(builder.features, builder.tuning.lean_integer_products)
         a_pitch, b_pitch = (each.strides[0] // VECTOR_BYTES for each in (a, b))
         step = Step(
             shader,
@@ -55,12 +55,13 @@ def _launch(builder: Builder, a: Tensor, b: Tensor, result: Tensor) -> None:
         builder.add(step)
 
 
-def _shader(features: Features) -> tuple[str, dict[str, int]]:
+def _shader(features: Features, is_small: bool) -> tuple[str, dict[str, int]]:
+    depth = {"STEP_CHUNKS": 2 if is_small else 4}
     if features.int8_fragment is None or 4 * features.subgroup_size > features.max_invocations:
         name = "gemm_integer.dot" if features.packed_dot else "gemm_integer"
-        return name, {"GROUP_SIZE": 128, "TILE_M": 64, "TILE_N": 64}
+        return name, depth | {"GROUP_SIZE": 128, "TILE_M": 32 if is_small else 64, "TILE_N": 64}
     m, n, k = astuple(features.int8_fragment)
-    return "gemm_integer.cooperative", {
+    return "gemm_integer.cooperative", depth | {
         "GROUP_SIZE": 4 * features.subgroup_size,
         "TILE_M": 4 * m,
         "TILE_N": 4 * n,

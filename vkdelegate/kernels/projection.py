@@ -128,13 +128,14 @@ def project(
 
 
 def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, int]:
-    features, given = target.features, target.tuning.projection_layout
-    length = chunk_length(matrix.format)
-    chunks, wanted = matrix.depth // length, target.tuning.filling_invocations
+    features, tuning, given = target.features, target.tuning, target.tuning.projection_layout
+    length, rows = chunk_length(matrix.format), min(rows, max(tuning.most_projected_rows, 1))
+    chunks, wanted = matrix.depth // length, tuning.filling_invocations
     largest_group = group_size(features, given.group_size) if given else group_size(features)
     room = features.max_shared_bytes - 16 * largest_group - 64
     most_chunks = room // (rows * (length // 4 | 1) * 20)
     most_turns = 1 if matrix.format.bits == 4 else 4 if rows <= 2 else 2
+    most_turns = min(most_turns, max(tuning.most_projection_turns, 1))
 
     # Teams grow until one slab covers K or the device is full, as far as shared memory allows.
     team = min(power_of_two_above(chunks), 32)
@@ -147,4 +148,5 @@ def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, 
     is_full = given is not None or 8 * team * teams >= wanted
     size = largest_group if is_full else max(team, group_size(features, 128))
     turns = min(ceil_div(chunks, team), most_turns, most_chunks // team)
-    return {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}
+    constants = {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}
+    return constants | {"BY_WORDS": length > max(tuning.most_unrolled_depth, 8)}

@@ -89,7 +89,8 @@ def normalize(
         )
         held = ceil_div(quads, constants["TEAM_SIZE"])
         fits = held <= builder.tuning.most_held_quads
-        constants |= {"KIND": kind, "HELD": held if fits else 4, "FITS": fits}
+        streamed = min(max(tuning.most_held_quads, 1), 4)
+        constants |= {"KIND": kind, "HELD": held if fits else streamed, "FITS": fits}
         constants["IS_FULL"] = fits and piece.columns == 4 * held * constants["TEAM_SIZE"]
         push = pushed(rows=rows, columns=piece.columns, epsilon=float(epsilon))
         shader, groups = with_subgroups("normalize", features), team_groups(constants, rows)
