@@ -15,12 +15,13 @@ os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC",
 os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
 
 from vkdelegate.format.target import LEVELS
-from vkdelegate.vk import saved_target
+from vkdelegate.vk import saved_target, unified
 from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device, open_device
 from vkdelegate.vk.instance import validation_messages
 from vkdelegate.vk.pipelines import Pipelines
 
+IS_UNIFIED = unified.is_unified
 LOOP_MERGE, UNROLL, DONT_UNROLL = 246, 1, 2  # in SPIR-V
 
 
@@ -28,9 +29,12 @@ def pytest_addoption(parser):
     parser.addoption("--nan-memory", action="store_true", help="start all memory filled with NaN")
     parser.addoption("--downloads", action="store_true", help="run the docs' code that downloads")
     parser.addoption("--every-call", action="store_true", help="inject faults at all Vulkan calls")
+    parser.addoption("--unified", action="store_true", help="use unified memory in place")
 
 
 def pytest_configure(config):
+    if not config.getoption("--unified"):  # lavapipe stands in for a card
+        unified.is_unified = lambda *_, **__: False
     # A target that the developer has tuned must not decide what is tested.
     saved_target.path = lambda *_: config.rootpath / "tests" / "no saved target"
     if os.environ["VKDELEGATE_VALIDATE"] == "gpu":
@@ -113,6 +117,14 @@ def level(request, monkeypatch):
     """Runs a test with cooperative matrices, without them, and on the guaranteed minimum."""
     monkeypatch.setenv("VKDELEGATE_FEATURES", request.param)
     return request.param
+
+
+@pytest.fixture
+def is_unified(monkeypatch):
+    """Lets memory count as unified where it is, and gives the function that decides."""
+    open_device()  # the one that other tests share stays as it is
+    monkeypatch.setattr(unified, "is_unified", IS_UNIFIED)
+    return IS_UNIFIED
 
 
 @pytest.fixture

@@ -69,7 +69,7 @@ class Lowering:
             builder = Builder(target, work, layer="input")
             for index, given in zip(graph.inputs, inputs, strict=True):
                 values[index] = given
-                if isinstance(given, Tensor) and given.storage.place is Place.HOST:
+                if isinstance(given, Tensor) and _is_far(given.storage.place, target.features):
                     values[index] = builder.copy(given)
             for node, context in zip(graph.nodes, self._contexts, strict=True):
                 where = f"{node.op} in {node.layer}" if node.layer else node.op
@@ -138,11 +138,16 @@ def _resolve(arguments: tuple[Any, ...], values: dict[int, Any]) -> tuple[Any, .
     )
 
 
+def _is_far(place: Place, features: Features) -> bool:
+    """Whether shaders reach it across a bus."""
+    return place is Place.HOST and not features.unified_memory
+
+
 def _deliver(builder: Builder, value: Lowered, place: Place) -> Lowered:
     if not isinstance(value, Tensor):
         return value
     output = Tensor(Storage(value.dtype, value.numel, place), value.dtype, value.shape)
-    if place is Place.HOST and value.dtype.bits < 32:
+    if _is_far(place, builder.features) and value.dtype.bits < 32:
         # Narrow elements may be stored with atomics, which do not always work across a bus.
         copy_words(builder, builder.compute(value, value.dtype, order=range(value.rank)), output)
     else:

@@ -42,6 +42,7 @@ class Features:
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
     float_controls: bool = False  # shaders can ask to keep float32's infinities, NaN and -0
+    unified_memory: bool = False  # mapped memory is as near as any, and takes atomics
 
 
 class Quirk(str, Enum):

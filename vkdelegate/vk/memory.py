@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vkdelegate.errors import OutOfMemoryError
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, ceil_div, round_up
+from vkdelegate.vk import unified
 from vkdelegate.vk.api import call, ffi, lib, vk
 from vkdelegate.vk.context import Context, Owned
 from vkdelegate.vk.physical import PhysicalDevice
@@ -38,7 +39,9 @@ _USAGE = (
 def _memory_types(physical: PhysicalDevice, allowed: int, size: int, host: bool) -> list[int]:
     """The best type of each heap that could serve, in order of preference."""
     # An integrated GPU's "local" heap may be a small part of memory that is all equally near.
-    on_device = (_LOCAL,) if physical.kind == "discrete" else (_LOCAL, 0)
+    on_device: tuple[int, ...] = (_LOCAL,) if physical.kind == "discrete" else (_LOCAL, 0)
+    if unified.is_unified(physical.kind, physical.memory_types):
+        on_device = (_LOCAL | _VISIBLE, *on_device)
     best: dict[int, int] = {}
     for wanted in _HOST_CHOICES if host else on_device:
         for index, (flags, heap, heap_bytes) in enumerate(physical.memory_types):
@@ -61,8 +64,13 @@ class Block:
             )
             self._allocate(context.physical)
             call("vkBindBufferMemory", self.device, self.buffer, self.memory, 0)
+            physical, is_visible = context.physical, bool(self._flags & _VISIBLE)
+            is_shared = unified.is_unified(physical.kind, physical.memory_types)
+            # Whether the host needs no staging. It reads uncached memory far slower than a GPU.
+            self.is_writable = is_shared and is_visible
+            self.is_readable = self.is_writable and bool(self._flags & _CACHED)
             # A software device uses its own memory through that address too, so it is checked.
-            if host or (context.physical.kind == "software" and self._flags & _VISIBLE):
+            if host or self.is_writable or (physical.kind == "software" and is_visible):
                 self.bytes = self._map()
         except BaseException:
             self.owned.close()
@@ -117,7 +125,7 @@ class Allocation:
 
     @property
     def bytes(self) -> NDArray[np.uint8]:
-        """The mapped contents of host memory, valid until it is freed."""
+        """The contents of mapped memory, valid until it is freed."""
         return self.block.bytes[self.offset : self.offset + self.size]
 
     @property
