@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
-from vkdelegate.errors import ExportError, InputError, UnsupportedError
+from vkdelegate.errors import Error, ExportError, InputError, UnsupportedError
 from vkdelegate.format.graph import Graph
 from vkdelegate.format.native import Delegate, Key, Library, Rung
 from vkdelegate.format.native_tapes import Taper, bits_of
@@ -43,7 +43,8 @@ def compile_library(
 def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
     """Leaves out the sizes that the graph refuses, as it would refuse a call."""
     tapes: dict[Key, bytes] = {}
-    kept, refusal = [], None
+    kept = []
+    refusal: Error | None = None
     for sizes, inputs in job.calls.items():
         key = tuple(
             n
@@ -54,6 +55,10 @@ def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
             tapes[key] = tapes.get(key) or taper.tape(compiler.compile(inputs))
             kept.append(sizes)
         except InputError as error:
+            refusal = error
+        except UnsupportedError as error:
+            if 0 not in key:  # a `Dim` starts at 0 unasked, where much has no meaning
+                raise
             refusal = error
     if not kept:
         raise ExportError(f"{job.method!r} runs at none of the sizes to compile. {refusal}")

@@ -37,6 +37,8 @@ def _parameters(partition: Partition) -> tuple[tuple[Parameter, ...], tuple[Para
         raise _Obstacle("it was lowered without VulkanPartitioner")
     if held := sorted(outside | (ports.keys() - examples.keys())):
         raise _Obstacle(f"ExecuTorch holds {held[0]!r} for it")
+    if unread := {name for each in facts.sizes.conditions for name in each.inputs} - ports.keys():
+        raise _Obstacle(f"a condition on its sizes names {min(unread)!r}, which it never reads")
     if not set(interface.changes.values()) <= results.keys():
         raise _Obstacle("ExecuTorch changes one of its inputs")
 
