@@ -164,7 +164,7 @@ def test_sizes_that_break_a_guard_are_left_out(parse):
 def test_an_empty_size_is_left_out_where_it_has_no_meaning(parse):
     model, shapes = Wrap(lambda _, x: x.amax(0)), (({0: Dim("n", max=3)},),)
     library = parse(export(model, torch.ones(2), dynamic_shapes=shapes, **ONE_TARGET))
-    assert library["rungs"][0]["delegates"][0]["sizes"] == "n = 1 to 3"
+    assert library["rungs"][0]["delegates"][0]["sizes"] == "n = 1, 2, 3"
 
 
 def test_delegates_between_cpu_operators_get_their_own_shapes(parse):
