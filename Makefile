@@ -6,7 +6,7 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test drivers fuzz soak conformance models examples lint format shaders runner check-install
+.PHONY: demo test drivers platforms fuzz soak conformance models examples lint format shaders runner check-install
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -32,6 +32,9 @@ soak: ## fail every Vulkan call in turn, then check long runs and threads
 
 drivers: ## compile for nine GPUs with their vendors' compilers; DRIVERS_ARGS passes --quick or names
 	@$(TOOLS) --compiler python -m scripts.drivers $(DRIVERS_ARGS)
+
+platforms: ## run on SwiftShader, Windows and Arm; PLATFORMS_ARGS passes --quick or names
+	@$(TOOLS) python -m scripts.platforms $(PLATFORMS_ARGS)
 
 lint: ## check style, types and the order of imports
 	@$(TOOLS) ruff check

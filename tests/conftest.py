@@ -2,6 +2,7 @@ import gc
 import os
 from array import array
 from collections import deque
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -168,6 +169,18 @@ def retune(monkeypatch):
     def apply(**changes):
         device = open_device()
         monkeypatch.setattr(device, "target", device.target.with_tuning(**changes))
+
+    return apply
+
+
+@pytest.fixture
+def quirks(monkeypatch):
+    """Gives the device more quirks, or fewer, for one test."""
+
+    def apply(*more, without=()):
+        device = open_device()
+        chosen = device.target.quirks.union(more).difference(without)
+        monkeypatch.setattr(device, "target", replace(device.target, quirks=chosen))
 
     return apply
 

@@ -13,7 +13,7 @@ layout(push_constant) uniform Parameters {
 
 layout(constant_id = 0) const bool MAXIMUM = true;
 
-vec4 start() { return vec4(MAXIMUM ? -INFINITY : 0); }
+vec4 start() { return vec4(MAXIMUM ? MINUS_INFINITY : 0); }
 
 vec4 accumulate(vec4 total, vec4 values, uint weight_index) {
     if (!MAXIMUM) return total + values;

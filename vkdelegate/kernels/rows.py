@@ -129,8 +129,10 @@ def _normalize_in_passes(
         spread = reduce(builder, x * x, dims, Reduction.SUM) / count
         return builder.compute(x * call("rsqrt", spread + epsilon), DType.FLOAT32)
     centre = reduce(builder, x, dims, Reduction.MAXIMUM)
-    total = reduce(builder, call("exp", x - centre), dims, Reduction.SUM)
-    result = call("exp", x - centre) / total
+    # As in glsl/normalize.comp: the difference may overflow, or be one of infinity.
+    weights = where(x < centre - 128.0, 0.0, call("exp", x - centre))
+    total = reduce(builder, weights, dims, Reduction.SUM)
+    result = weights / total
     if kind is Normalization.LOG_SOFTMAX:
         result = x - centre - call("log", total)
     elif kind is Normalization.SAFE_SOFTMAX:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Position, broadcast_shapes, where
+from vkdelegate.ir.expr import Expr, Position, broadcast_shapes, call, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels.attention import flash_attention
 from vkdelegate.kernels.rows import Normalization, normalize
@@ -173,7 +173,10 @@ def _by_products(
         count = min(block, queries - start)
         scores = product(builder, query.narrow(2, start, count), key.transpose()) * scale
         if mask is not None:
-            scores = scores + _bias(mask.narrow(-2, start, count))
+            bias = _bias(mask.narrow(-2, start, count))
+            # A device need not add infinity correctly, but a score of NaN must survive its mask.
+            is_hidden = call("equal", bias, -math.inf) & (scores < math.inf)
+            scores = where(is_hidden, bias, scores + bias)
         if causal:
             is_visible = Position(key.shape[2]) <= Position(count, 0, 2) + start
             scores = where(is_visible, scores, -math.inf)
