@@ -154,25 +154,26 @@ def norm(net: Network, rows: int, width: int) -> None:
     net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
 
 
-_BOTH, _HALF, _SINGLE = (True, False), (True,), (False,)
-# Each with the values of `half` that it is built for.
-WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[bool, ...]]] = {
+_BOTH, _HALF, _SINGLE = ("fp16", "fp32"), ("fp16",), ("fp32",)
+_FAST, _ALL = ("fp16", "fast"), ("fp16", "fp32", "fast")
+# Each with the precisions that it is built for.
+WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "MiniLM": (partial(encoder_block, tokens=128, width=384, head=32), _HALF),
-    "BERT": (partial(encoder_block, tokens=512, width=768, head=64), _BOTH),
+    "BERT": (partial(encoder_block, tokens=512, width=768, head=64), _ALL),
     "Llama-1B int4 prompt": (
         partial(decoder_block, tokens=512, width=2048, head=64, bits=4),
-        _HALF,
+        _FAST,
     ),
     "Llama-1B int4 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=4), _HALF),
     "Llama-1B int4 draft": (partial(decoder_block, tokens=4, width=2048, head=64, bits=4), _HALF),
     "Llama-1B token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=0), _HALF),
     "Llama-8B int8 prompt": (
         partial(decoder_block, tokens=64, width=4096, head=128, bits=8),
-        _HALF,
+        _FAST,
     ),
     "Llama-8B int8 token": (partial(decoder_block, tokens=1, width=4096, head=128, bits=8), _HALF),
     "ResNet stem": (stem, _HALF),
-    "ResNet early": (partial(bottleneck, batch=8, channels=64, side=56), _BOTH),
+    "ResNet early": (partial(bottleneck, batch=8, channels=64, side=56), _ALL),
     "ResNet late": (partial(bottleneck, batch=1, channels=512, side=7), _HALF),
     "MobileNet 3x3": (partial(separable, channels=144, side=56, window=3), _HALF),
     "ConvNeXt 7x7": (partial(separable, channels=384, side=14, window=7), _HALF),
@@ -204,12 +205,12 @@ def pipelines(target: Target, names: tuple[str, ...]) -> dict[PipelineSpec, str]
 
 def _pipelines_of(name: str, target: Target) -> Iterator[tuple[PipelineSpec, str]]:
     build, precisions = WORKLOADS[name]
-    for half in precisions:
-        net = Network(half)
+    for precision in precisions:
+        net = Network(half=precision != "fp32", fast=precision == "fast")
         build(net)
         graph = net.graph
         inputs = [Input(graph.values[index].shape, on_device=True) for index in graph.inputs]
         executable = Compiler(target).prepare(graph).compile(inputs, on_device=True)
         for each in executable.dispatches:
-            label = f"{each.kernel} in {name}{'' if half else ', fp32'}"
+            label = f"{each.kernel} in {name}, {precision}"
             yield executable.pipelines[each.pipeline], label

@@ -10,6 +10,7 @@ from vkdelegate.format.device_report import DeviceReport, Driver, Subgroups, Ven
 from vkdelegate.format.target import LEVELS, Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import Tuning
 from vkdelegate.kernels import tiles
+from vkdelegate.kernels.attention import portable_tiling
 
 MATRICES = Features(1024, 49152, fragment=Fragment(16, 16, 16), int8_fragment=Fragment(16, 16, 32))
 
@@ -38,6 +39,7 @@ def on_metal(vendor, size, version=10401):
         (report(Vendor.QUALCOMM, 128, (64, 128)), "adreno", 64, False),
         (report(Vendor.QUALCOMM, 64), "adreno", 0, False),
         (report(Vendor.ARM, 16), "mali", 16, False),
+        (report(Vendor.ARM, 16, (16, 16), driver=Driver.PANVK), "mali", 0, False),
         (report(Vendor.ARM, 0), "mali", 0, False),
         (report(0x10005, 32, (32, 32), name="Apple M1 (G13G B1)"), "apple", 32, False),
         (on_metal(Vendor.APPLE, 32), "apple", 32, False),
@@ -69,6 +71,11 @@ def test_narrow_subgroups_make_workgroups_smaller():
     assert targets.judge(report(Vendor.INTEL, 32, (8, 32))).target.features.max_invocations == 512
 
 
+def test_phones_and_unknown_gpus_get_small_workgroups():
+    for vendor in (Vendor.APPLE, Vendor.ARM, Vendor.QUALCOMM, 0x1234):
+        assert targets.judge(report(vendor, 32)).target.features.max_invocations == 256
+
+
 def test_cores_come_from_the_driver_then_from_the_name():
     def cores(**given):
         return targets.judge(report(Vendor.INTEL, 32, (8, 32), **given)).target.tuning.cores
@@ -91,6 +98,7 @@ def test_a_named_target_has_tiles_at_every_level(name):
         for is_k_by_n in (False, True):
             assert tiles.candidates(target, False, is_k_by_n)
             assert not target.features.fragment or tiles.candidates(target, True, is_k_by_n)
+        assert all(portable_tiling(target, 1, 1, width, width) for width in range(4, 257, 4))
 
 
 def test_a_wrong_name_lists_the_right_ones():

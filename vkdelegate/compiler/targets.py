@@ -15,13 +15,18 @@ from vkdelegate.format.device_needs import Pattern, matches_any
 from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
 from vkdelegate.format.target import Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import (
+    MEDIUM_TILES,
     SMALL_ATTENTION_TILES,
     SMALL_DOT_TILES,
     SMALL_TILES,
+    UNSHARED_TILES,
+    AttentionTile,
+    PortableAttentionTile,
     ProductTile,
     Tuning,
 )
 
+_ANY = 1 << 16
 _SOUND_MOLTENVK = 10300  # 1.3.0, as its `driverVersion`
 
 
@@ -34,6 +39,8 @@ class Family:
     typical: Features = field(default_factory=Features)  # for a target without a device
     typical_driver: int = 0
     subgroup_size: int = 32  # or the nearest that the device offers
+    # A larger workgroup must share one core's registers, and Metal may refuse to run it at all.
+    most_invocations: int = 256
     has_one_width: bool = False  # so subgroups are full even where no pipeline can require that
     matrix_objection: str = "nobody has tried them on this kind of GPU"  # empty if they are used
     cores_by_name: Mapping[str, int] = field(default_factory=dict)  # where the driver does not say
@@ -50,22 +57,80 @@ def _features(shared_kib: int, subgroup_size: int, fragment: Fragment | None = N
     return replace(limits, subgroup_size=subgroup_size, fragment=fragment)
 
 
-_SMALL_TILES = (ProductTile(64, 32, 32, 16, 8), ProductTile(32, 32, 32, 16, 8))
-_MEDIUM_TILES = (ProductTile(128, 64, 16, 16, 8), *_SMALL_TILES)
-
-# Watchdogs allow about two seconds. A core that makes 50 GFLOP/s gets through this in 10 ms.
+_UP_TO_MEDIUM = (MEDIUM_TILES[0], *SMALL_TILES)
+# For about 100 registers an invocation.
 _CAUTIOUS = Tuning(
     cores=4,
-    portable_tiles=_SMALL_TILES,
+    portable_tiles=SMALL_TILES,
     half_tiles=SMALL_TILES,
-    dot_tiles=SMALL_DOT_TILES,
+    dot_tiles=(),  # many drivers emulate dot products of bytes, as on Vega and Apple's GPUs
     portable_attention_tiles=SMALL_ATTENTION_TILES,
+    most_unrolled_depth=16,
+    lean_integer_products=True,
+    # Watchdogs allow about two seconds. A core that makes 50 GFLOP/s gets through this in 10 ms.
     work_per_core_and_submission=0.5e9,
 )
-# ggml met AMD's watchdog on small parts, and allows a core 0.5 GFLOP on GCN and 2 on RDNA.
-_RDNA = replace(_CAUTIOUS, cores=8, portable_tiles=_MEDIUM_TILES, work_per_core_and_submission=2e9)
-# An Xe core has 128 registers for each of 112 threads or more, and is about as fast as RDNA's.
-_XE = replace(_CAUTIOUS, cores=6, registers_per_core=114688, work_per_core_and_submission=2e9)
+# An invocation may have 256 registers, but these tiles leave a SIMD six waves or more.
+_RDNA = replace(
+    _CAUTIOUS,
+    cores=8,
+    portable_tiles=(ProductTile(128, 64, 16, 16, 16, transposed=True), *MEDIUM_TILES[1:]),
+    cooperative_tiles=(
+        ProductTile(128, 128, 32, 2, 4),
+        ProductTile(128, 64, 32, 4, 2),
+        ProductTile(64, 64, 32, 2, 2),
+        ProductTile(32, 32, 64, 2, 2),
+        ProductTile(32, 32, 128, 2, 1, 4),
+    ),
+    # Both halves of a wave hold a copy of each operand, so wide heads outgrow the registers.
+    attention_tiles=(
+        AttentionTile(4, 1, 2, least_rows_per_core=16, widest_head=128),
+        AttentionTile(2, 1, 2, widest_head=64),
+        AttentionTile(4, 1, 2, widest_head=128),
+    ),
+    dot_tiles=SMALL_DOT_TILES,
+    most_unrolled_depth=32,
+    work_per_core_and_submission=2e9,  # as ggml, which met the watchdog on small parts
+)
+# A thread has 128 registers for each lane of the narrowest subgroup. A core is like one of RDNA's.
+_XE = replace(
+    _CAUTIOUS,
+    cores=6,
+    registers_per_core=114688,
+    cache_line_bytes=64,
+    # Mesa keeps an address for each element that it loads, so a subgroup affords two fragments.
+    cooperative_tiles=(
+        ProductTile(128, 128, 32, 4, 8),
+        ProductTile(128, 64, 32, 4, 4),
+        ProductTile(64, 64, 32, 2, 4),
+        ProductTile(32, 32, 64, 2, 2),
+        ProductTile(32, 32, 128, 2, 2, 4),
+    ),
+    attention_tiles=(AttentionTile(8, 1, 2, widest_head=32),),
+    dot_tiles=SMALL_DOT_TILES,
+    work_per_core_and_submission=2e9,
+)
+# An invocation has 64 registers, and shared memory is only cached main memory.
+_MALI = replace(
+    _CAUTIOUS,
+    cache_line_bytes=64,
+    portable_tiles=UNSHARED_TILES[1:],
+    half_tiles=SMALL_TILES[2:],
+    dot_tiles=SMALL_DOT_TILES[1:],
+    portable_attention_tiles=(
+        PortableAttentionTile(16, 32, 16, 8, 16, widest_values=64),
+        PortableAttentionTile(8, 64, 8, 16, 8, widest_values=128),
+        PortableAttentionTile(8, 128, 8, 32, 8),
+        SMALL_ATTENTION_TILES[-1],
+    ),
+    most_unrolled_depth=4,
+    most_projected_rows=1,
+    most_projection_turns=1,
+    most_held_quads=4,
+    quads_when_crowded=4,
+    depthwise_strip=2,
+    work_per_core_and_submission=0.25e9,  # a small core makes 40 GFLOP/s at best
+)
 
 # The first row that includes a device is its family.
 FAMILIES = {
@@ -74,6 +139,7 @@ FAMILIES = {
         (Pattern(is_software=True),),
         Tuning(cores=4),
         _features(32, 8),
+        most_invocations=_ANY,
         has_one_width=True,
         matrix_objection="",
     ),
@@ -82,6 +148,7 @@ FAMILIES = {
         Tuning(),
         _features(48, 32, fragment=Fragment(16, 16, 16)),
         typical_driver=Driver.NVIDIA,
+        most_invocations=_ANY,
         has_one_width=True,
         matrix_objection="",
     ),
@@ -90,6 +157,7 @@ FAMILIES = {
         (Pattern(Vendor.AMD, has_fast_mixed_dot=True),),
         _RDNA,
         _features(32, 32, fragment=Fragment(16, 16, 16)),
+        most_invocations=_ANY,
         matrix_objection="",
     ),
     # RDNA1 and RDNA2. Waves of 32 have twice the registers of those of 64.
@@ -97,12 +165,13 @@ FAMILIES = {
         (Pattern(Vendor.AMD, smallest_subgroup=32),),
         _RDNA,
         _features(32, 32),
+        most_invocations=_ANY,
         matrix_objection="the driver emulates them before RDNA3",
     ),
     # Vega and earlier. A SIMD has 256 registers a lane, so three waves get 84 each.
     "gcn": Family(
         (Pattern(Vendor.AMD),),
-        replace(_CAUTIOUS, cores=8, cache_line_bytes=64),
+        replace(_CAUTIOUS, cores=8, cache_line_bytes=64, portable_tiles=_UP_TO_MEDIUM),
         _features(32, 64),
         matrix_objection="the driver emulates them before RDNA3",
     ),
@@ -112,37 +181,46 @@ FAMILIES = {
         replace(_XE, cores=8),
         _features(48, 16, fragment=Fragment(8, 16, 16)),
         subgroup_size=16,
+        most_invocations=_ANY,
         matrix_objection="",
         cores_by_name={"B570": 18, "B580": 20, "B50": 16, "B60": 20},
     ),
     # Iris Xe, Arc A-series and earlier.
     "xe": Family(
         (Pattern(Vendor.INTEL),),
-        _XE,
+        replace(_XE, most_projected_rows=2),
         _features(32, 8),
         subgroup_size=8,
+        most_invocations=_ANY,
         matrix_objection="before Xe2 they are emulated, or ggml found them slower than none",
         cores_by_name={"HD Graphics": 2, "A380": 8, "A580": 24, "A750": 28, "A770": 32},
     ),
+    # Halves widen for free as operands, and a core has little shared memory.
     "apple": Family(
         (Pattern(Vendor.APPLE), Pattern(name_prefix="Apple ")),
-        replace(_CAUTIOUS, cores=8, work_per_core_and_submission=2e9),
+        replace(
+            _CAUTIOUS,
+            cores=8,
+            portable_tiles=_UP_TO_MEDIUM,
+            shares_halves=True,
+            work_per_core_and_submission=2e9,
+        ),
         _features(32, 32),
         has_one_width=True,
         cores_by_name={" Pro": 14, " Max": 24, " Ultra": 48},
     ),
     # Its waves are 64 or 128 wide, as the compiler likes. The narrow ones have more registers.
+    # All the workgroups on a core have 32 KiB of shared memory between them.
     "adreno": Family(
         (Pattern(Vendor.QUALCOMM),),
-        replace(_CAUTIOUS, cache_line_bytes=64),
+        replace(_CAUTIOUS, cache_line_bytes=64, shares_halves=True, dot_tiles=SMALL_DOT_TILES[1:]),
         _features(32, 64),
         subgroup_size=64,
         matrix_objection="ncnn refuses them on Adreno too",
     ),
-    # An invocation has 64 registers, and shared memory is only cached main memory.
     "mali": Family(
         (Pattern(Vendor.ARM),),
-        replace(_CAUTIOUS, cache_line_bytes=64, work_per_core_and_submission=0.25e9),
+        _MALI,
         _features(32, 16),
         has_one_width=True,
     ),
@@ -181,6 +259,8 @@ def judge(device: DeviceReport) -> Verdict:
     name, family = next(row for row in FAMILIES.items() if matches_any(row[1].includes, device))
     tuning = replace(family.tuning, cores=_cores(device, family))
     target, notes = Target(device.name, device.features, _quirks(device), tuning), []
+    most = min(device.features.max_invocations, family.most_invocations)
+    target = target.with_features(max_invocations=most)
     if objection := _subgroup_objection(device, family):
         notes.append(f"Subgroups are not used: {objection}.")
     else:
@@ -200,6 +280,8 @@ def _subgroup_objection(device: DeviceReport, family: Family) -> str:
         return "compute shaders cannot shuffle and vote"
     if device.driver == Driver.MOLTENVK and family is not FAMILIES["apple"]:
         return "on this GPU, Metal may run narrower ones than MoltenVK reports"
+    if device.driver == Driver.PANVK:
+        return "PanVK compiles each shuffle to a loop over the lanes"
     if not (device.subgroups.can_require_full or family.has_one_width):
         return "the driver cannot promise that they are full"
     if _most_invocations(device, _subgroup_size(device, family)) < Features.max_invocations:
@@ -209,7 +291,8 @@ def _subgroup_objection(device: DeviceReport, family: Family) -> str:
 
 def _with_subgroups(target: Target, device: DeviceReport, family: Family) -> Target:
     size = _subgroup_size(device, family)
-    return target.with_features(subgroup_size=size, max_invocations=_most_invocations(device, size))
+    most = min(target.features.max_invocations, _most_invocations(device, size))
+    return target.with_features(subgroup_size=size, max_invocations=most)
 
 
 def _subgroup_size(device: DeviceReport, family: Family) -> int:

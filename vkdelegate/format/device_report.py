@@ -25,6 +25,7 @@ class Driver(IntEnum):
     NVIDIA = 4
     SWIFTSHADER = 10
     MOLTENVK = 14
+    PANVK = 20
 
 
 @dataclass(frozen=True)
