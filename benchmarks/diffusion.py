@@ -7,7 +7,6 @@ python -m benchmarks.diffusion measure FOLDER
 from __future__ import annotations
 
 import argparse
-import json
 import mmap
 import threading
 from collections.abc import Iterator
@@ -24,9 +23,10 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import Tensor, nn
 
 import vkdelegate
-from benchmarks import peers
+from benchmarks import peers, results
+from benchmarks.networks import Built, Function
 from benchmarks.timing import median_milliseconds, relative_error
-from benchmarks.workloads import Built, Function, Workload
+from benchmarks.workloads import Workload
 
 TOLERANCE = 1e-2
 SD_21 = {
@@ -136,7 +136,7 @@ def _recording_cost(row: dict[str, Any]) -> Iterator[None]:
     row["load_host_mib"] = max(*samples, _unmapped_mib()) - samples[0]
 
 
-def measure(name: str, folder: Path) -> None:
+def measure(name: str, folder: Path) -> results.Row:
     """The cost of loading includes the first call, which uploads weights and compiles."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.benchmark = False
@@ -153,9 +153,10 @@ def measure(name: str, folder: Path) -> None:
         if not row["error"] < TOLERANCE:
             raise SystemExit(f"{name} is wrong: its relative error is {row['error']:.2g}")
         row |= {"device": model.device, "ms": median_milliseconds(lambda: model(*resident))}
-    print(json.dumps(row), flush=True)
-    if on_cuda := peers.time_cuda(workload, expected):
-        print(json.dumps({"name": name} | on_cuda), flush=True)
+    if device == "cuda":
+        row |= peers.time_cuda("cuda_graph", peers.cuda_call(workload), expected)
+    print(row, flush=True)
+    return row
 
 
 def main() -> None:
@@ -165,10 +166,11 @@ def main() -> None:
     parser.add_argument("phase", choices=["prepare", "measure"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
+    parser.add_argument("--json", type=Path, default=results.PATH)
     options = parser.parse_args()
     if options.phase == "measure":
-        for name in options.only:
-            measure(name, options.folder)
+        rows = [measure(name, options.folder) for name in options.only]
+        results.save(options.json, "diffusion", rows)
         return
     options.folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(len(options.only), get_context("spawn")) as pool:

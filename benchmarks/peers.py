@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import subprocess
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from benchmarks.networks import Built
 from benchmarks.timing import median_milliseconds, relative_error
-from benchmarks.workloads import MODELS, Built, Workload
+from benchmarks.workloads import COMMON_MODELS, Workload
 
 
 def as_if_eager() -> AbstractContextManager[object]:
@@ -22,45 +24,68 @@ def as_if_eager() -> AbstractContextManager[object]:
     return patch.object(torch.cuda, "is_current_stream_capturing", return_value=False)
 
 
-def time_cuda(workload: Workload, expected: Any) -> dict[str, float]:
-    if not torch.cuda.is_available() or workload.dynamic_shapes:
-        return {}
+def as_cuda_graph(step: Callable[[], object]) -> Callable[[], object]:
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+class _Converting(torch.nn.Module):
+    """Channels-last, in the workload's precision. It converts its inputs and result on the GPU."""
+
+    def __init__(self, module: torch.nn.Module, workload: Workload, rank: int) -> None:
+        super().__init__()
+        self._dtype = torch.float16 if workload.precision == "fp16" else torch.float32
+        self._layout = torch.channels_last_3d if rank == 5 else torch.channels_last
+        self._on_device = workload.on_device
+        self.module = module.to("cuda", self._dtype, memory_format=self._layout)  # type: ignore[call-overload]
+
+    def converted(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() >= 4 and not self._on_device:
+            return x.to(self._dtype, memory_format=self._layout)
+        return x.to(self._dtype) if x.is_floating_point() else x
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        result = self.module(*map(self.converted, inputs))
+        return result if self._on_device else result.float()
+
+
+def cuda_call(workload: Workload, compiled: bool = False) -> Callable[[], torch.Tensor]:
+    """Replays a CUDA graph of the workload, with one copy of each input and of the result."""
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
     module, inputs = workload.build()
-    dtype = torch.float16 if workload.precision == "fp16" else torch.float32
-    module = module.to("cuda", dtype)
-    resident = [each.to("cuda", dtype if each.is_floating_point() else None) for each in inputs]
-    if inputs[0].dim() == 4 and not workload.on_device:
-        module = module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model: Any = _Converting(module, workload, inputs[0].dim())
+    resident = [model.converted(x.cuda()) if workload.on_device else x.cuda() for x in inputs]
+    if compiled:
+        model = torch.compile(model, options={"freezing": True, "compile_threads": 1})
+    results: list[torch.Tensor] = []
+    has_mask = any(not each.is_floating_point() for each in inputs[1:2]) and inputs[0].dim() == 2
+    with torch.no_grad(), nullcontext() if has_mask else as_if_eager():
+        replay = as_cuda_graph(lambda: results.append(model(*resident)))
 
-    def finish(result: torch.Tensor) -> torch.Tensor:
-        torch.cuda.synchronize()
-        return result
-
-    def call(run: Any) -> torch.Tensor:
+    def call(_keeps_weights: object = model) -> torch.Tensor:
         if workload.on_device:
-            return finish(run())
+            replay()
+            torch.cuda.synchronize()
+            return results[-1]
         for target, source in zip(resident, inputs, strict=True):
-            target.copy_(source.cuda())
-        return run().float().cpu()  # type: ignore[no-any-return]
+            target.copy_(source, non_blocking=True)
+        replay()
+        return results[-1].cpu()
 
-    eager = median_milliseconds(lambda: call(lambda: module(*resident)))
-    graph = torch.cuda.CUDAGraph()
-    has_mask = any(not each.is_floating_point() for each in inputs)  # it must not look at that
-    with torch.cuda.graph(graph), nullcontext() if has_mask else as_if_eager():
-        result = module(*resident)
+    return call
 
-    def replay() -> Any:
-        graph.replay()
-        return result
 
-    error = relative_error(call(replay).cpu(), expected)
-    return {
-        "cuda_eager_ms": eager,
-        "cuda_graph_ms": median_milliseconds(lambda: call(replay)),
-        "cuda_error": error,
-    }
+def time_cuda(column: str, call: Callable[[], torch.Tensor], expected: Any) -> dict[str, float]:
+    error = relative_error(call().cpu(), expected)
+    return {f"{column}_ms": median_milliseconds(call), f"{column}_error": error}
 
 
 def convert_for_ncnn(workload: Workload, built: Built, folder: Path) -> None:
@@ -69,7 +94,7 @@ def convert_for_ncnn(workload: Workload, built: Built, folder: Path) -> None:
     if (
         converter is None
         or converter.origin is None
-        or workload.name not in MODELS
+        or workload.name not in COMMON_MODELS
         or len(inputs) > 1
     ):
         return

@@ -14,7 +14,8 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import vkdelegate
-from benchmarks.generative import require_close, round_weights
+from benchmarks.decoders import round_weights
+from benchmarks.timing import require_close
 
 TEXT = (
     "A river begins as rain or melting snow on high ground. At first the water runs in thin "

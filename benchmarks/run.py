@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor, wait
+from contextlib import ExitStack
+from functools import cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 
 import vkdelegate
-from benchmarks import peers, report, startup
+from benchmarks import peers, report, results, startup
 from benchmarks.timing import TOLERANCES, median_milliseconds, require_close
 from benchmarks.workloads import WORKLOADS, Workload
 from vkdelegate.api.inspector import Inspector
@@ -79,24 +80,61 @@ def measure(workload: Workload, folder: Path) -> dict[str, Any]:
     return row
 
 
-def measure_peers(workload: Workload, folder: Path) -> dict[str, Any]:
+@cache
+def compiled_call(index: int) -> Callable[[], torch.Tensor]:
+    """Compiling takes minutes, so each workload has a worker process that keeps its result."""
+    torch.set_num_threads(1)
+    return peers.cuda_call(WORKLOADS[index], compiled=True)
+
+
+def compile_peer(index: int) -> None:
+    compiled_call(index)
+
+
+def time_compiled(index: int, expected: Any) -> dict[str, float]:
+    return peers.time_cuda("cuda_compiled", compiled_call(index), expected)
+
+
+def measure_peers(index: int, folder: Path, compiler: Executor | None) -> dict[str, Any]:
+    workload = WORKLOADS[index]
     expected, image, *_ = np.load(folder / "arrays.npz").values()
+    timers: list[Callable[[], dict[str, Any]]] = []
+    if torch.cuda.is_available() and not workload.dynamic_shapes:
+        timers.append(lambda: peers.time_cuda("cuda_graph", peers.cuda_call(workload), expected))
+    if compiler:
+        timers.append(lambda: compiler.submit(time_compiled, index, expected).result())
     times: dict[str, Any] = {}
-    for peer in (
-        partial(peers.time_cuda, workload, expected),
-        partial(peers.time_ncnn, workload, folder, image, expected),
-    ):
+    for timer in (*timers, partial(peers.time_ncnn, workload, folder, image, expected)):
         try:
-            times |= peer()
+            times |= timer()
         except RuntimeError as error:
-            print(f"{peer.func.__name__} failed on {workload.key}: {error}", file=sys.stderr)
+            print(f"A peer failed on {workload.key}: {error}", file=sys.stderr)
     return times
+
+
+def prepare_all(
+    chosen: list[int], root: Path, with_peers: bool, workers: ExitStack
+) -> dict[int, Executor]:
+    """Gives the worker that holds each compiled peer. All are idle by then."""
+    spawn = get_context("spawn")
+    compilers: dict[int, Executor] = {
+        at: workers.enter_context(ProcessPoolExecutor(1, spawn))
+        for at in chosen
+        if with_peers and torch.cuda.is_available() and WORKLOADS[at].is_a_kind_of_model
+    }
+    compiling = [compiler.submit(compile_peer, at) for at, compiler in compilers.items()]
+    missing = [at for at in chosen if not (folder_of(WORKLOADS[at], root) / "arrays.npz").exists()]
+    with ProcessPoolExecutor(os.cpu_count(), spawn) as pool:
+        for job in [pool.submit(prepare, at, root, with_peers) for at in missing]:
+            job.result()
+    wait(compiling)
+    return compilers
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.run", description=__doc__)
     parser.add_argument("only", nargs="*", help="run the workloads with one of these in their name")
-    parser.add_argument("--json", type=Path, default=Path("benchmarks/results.json"))
+    parser.add_argument("--json", type=Path, default=results.PATH)
     parser.add_argument("--exports", type=Path, help="keep the exported files here, and reuse them")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
     options = parser.parse_args()
@@ -106,28 +144,21 @@ def main() -> None:
         if any(word.lower() in each.key.lower() for word in options.only or [""])
     ]
 
-    with tempfile.TemporaryDirectory() as scratch:
+    rows: dict[int, results.Row] = {}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as workers:
         root = options.exports or Path(scratch)
-        missing = [
-            at for at in chosen if not (folder_of(WORKLOADS[at], root) / "arrays.npz").exists()
-        ]
-        with ProcessPoolExecutor(os.cpu_count(), get_context("spawn")) as pool:
-            for job in [pool.submit(prepare, at, root, options.peers) for at in missing]:
-                job.result()
-        # All of ours come first, so that a peer that crashes takes nothing with it.
-        rows: dict[int, dict[str, Any]] = {at: {} for at in chosen}
-        for measuring in (measure, measure_peers) if options.peers else (measure,):
-            print(report.HEADER)
-            for at in list(rows):
-                try:
-                    rows[at] |= measuring(WORKLOADS[at], folder_of(WORKLOADS[at], root))
-                except (SystemExit, vkdelegate.Error) as failure:
-                    print(failure, file=sys.stderr)
-                    del rows[at]
-                    continue
-                print(report.table_row(rows[at]), flush=True)
-                done = [row for row in rows.values() if row]
-                options.json.write_text(json.dumps(done, indent=1) + "\n")
+        compilers = prepare_all(chosen, root, options.peers, workers)
+        for at in chosen:
+            folder = folder_of(WORKLOADS[at], root)
+            try:
+                rows[at] = measure(WORKLOADS[at], folder)
+            except (SystemExit, vkdelegate.Error) as failure:
+                print(failure, file=sys.stderr)
+                continue
+            if options.peers:
+                rows[at] |= measure_peers(at, folder, compilers.get(at))
+            print(WORKLOADS[at].key, report.times_of(rows[at]), flush=True)
+            results.save(options.json, "workloads", list(rows.values()))
     if failed := [WORKLOADS[at].key for at in chosen if at not in rows]:
         raise SystemExit(f"These failed: {'; '.join(failed)}")
 

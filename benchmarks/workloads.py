@@ -28,6 +28,10 @@ class Workload:
     def key(self) -> str:
         return f"{self.name} {self.precision}"
 
+    @property
+    def is_a_kind_of_model(self) -> bool:
+        return self.name in MODELS and self.precision == "fp16"
+
     def build(self) -> Built:
         torch.manual_seed(0)
         with torch.no_grad():

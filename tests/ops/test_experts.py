@@ -8,7 +8,7 @@ from harness import check, rand
 from language_models import HEADS, PROMPT, SIZES, assert_continues_like
 
 import vkdelegate
-from benchmarks.generative import round_weights
+from benchmarks.decoders import round_weights
 from vkdelegate.backend.operators import linear_by_expert
 
 
