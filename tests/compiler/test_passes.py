@@ -7,7 +7,7 @@ from harness import check, rand, record, to_array
 from torch import nn
 
 import vkdelegate
-from vkdelegate.format.tuning import Tuning
+from vkdelegate.format.tuning import ProductTile
 
 pytestmark = pytest.mark.usefixtures("many_bindings")
 
@@ -37,7 +37,7 @@ def test_a_dense_block_joins_nothing(matrix_units):
 
     kernels = check(on_images(block), channels_last(2, 8, 5, 7), half=True)
     assert families(kernels) == ["gemm_cooperative"] * 8 + ["reduce"]
-    assert sum(".sourced" in kernel for kernel in kernels) == 4
+    assert sum(".sourced" in kernel for kernel in kernels[1:]) == 4
 
 
 @pytest.mark.parametrize("half", [False, True])
@@ -97,7 +97,7 @@ def test_a_product_that_reads_a_source_reports_its_overflow(matrix_units):
 
 @pytest.mark.parametrize("splits", [2, 3, 12])
 def test_split_products_add_themselves_up(matrix_units, retune, splits):
-    retune(splits=(splits,), cooperative_tiles=Tuning.cooperative_tiles[4:5])
+    retune(splits=(splits,), cooperative_tiles=(ProductTile(32, 32, 32, 2, 2),))
     x, weights, bias = rand(2, 21, 400).half(), rand(2, 400, 24).half(), rand(24).half()
     delegate, arrays = record(lambda x: (x @ weights + bias).relu(), [x]), [to_array(x)]
     kernels = check(lambda x: (x @ weights + bias).relu().float(), x, tolerance=2e-3)
@@ -147,3 +147,13 @@ def test_a_bias_goes_to_the_product_before_it_and_not_to_the_norm_after():
     layers, x = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32)), rand(8, 16)
     norm = record(layers, [x], half=True).compute_graph([to_array(x)]).nodes[-1].step
     assert [str(storage.dtype) for storage in norm.source.storages] == ["float16"]
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(48, 48, 12), (18, 30, 6), (8, 16, 8)])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_narrow_groups_share_a_tile(matrix_units, kind, inputs, outputs, groups):
+    layer, x = kind(inputs, outputs, 3, 2, groups=groups), rand(2, inputs, 7, 6)
+    check(layer, x, half=True)
+    steps = [each.step for each in record(layer, [x], half=True).compute_graph([to_array(x)]).nodes]
+    (product,) = [step for step in steps if step.shader.startswith("gemm")]
+    assert product.inputs["b"].shape[1] <= 2 < groups

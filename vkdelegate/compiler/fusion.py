@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterable
 from math import prod
@@ -64,9 +65,10 @@ class _Fuser:
         # The work moves to its reader, so what it reads must stay unchanged until then.
         latest = max(readers)
         if any(
-            position < written <= latest and step.reads_from(self._steps[written], each)
+            step.reads_from(self._steps[written], each)
             for each in reads
-            for written in self._writers[each]
+            for writers in [self._writers[each]]
+            for written in writers[bisect(writers, position) : bisect(writers, latest)]
         ):
             return False
         if not is_dense(step.sink.shape, step.sink.code.target, storage):

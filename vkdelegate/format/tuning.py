@@ -138,6 +138,7 @@ class Tuning:
     cooperative_tiles: tuple[ProductTile, ...] = (
         ProductTile(128, 128, 64, 2, 2),
         ProductTile(128, 64, 64, 4, 2),
+        ProductTile(128, 32, 64, 4, 1),
         ProductTile(64, 64, 64, 2, 2),
         ProductTile(32, 64, 128, 1, 2, 2),
         ProductTile(32, 32, 32, 2, 2),
@@ -155,8 +156,9 @@ class Tuning:
     dot_tiles: tuple[ProductTile, ...] = LARGE_DOT_TILES
     cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
     portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
+    window_load_microseconds: float = 0.05  # in a step, for each of an invocation's loads
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
-    largest_self_finishing_tile: int = 64 * 64  # beyond it, another dispatch adds up the splits
+    largest_self_finishing_tile: int = 32 * 32  # beyond it, another dispatch adds up the splits
     lean_integer_products: bool = False  # an invocation holds half the sums and half the loads
 
     # Products with a few rows.
@@ -178,13 +180,14 @@ class Tuning:
     most_cache_splits: int = 8
     least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
 
-    # Depthwise convolutions.
+    # Grouped and depthwise convolutions.
+    least_group_width: int = 32  # channels. On matrix units, narrower groups are joined.
     depthwise_strip: int = 4  # the neighbouring pixels that share their loads
     least_taps_for_strips: int = 16
     most_strips_for_teams: int = 256  # on a core. With fewer, each row of taps gets an invocation.
 
     # Rows.
-    quads_when_crowded: int = 8  # of a norm's row, for each invocation, where rows fill the device
+    quads_when_crowded: int = 4  # of a norm's row, for each invocation, where rows fill the device
     quads_when_idle: int = 1
     most_held_quads: int = 8  # of a norm's row, in each invocation's registers
     longest_serial_run: int = 128  # elements that an invocation reduces before a second pass pays

@@ -35,7 +35,12 @@ const uint LOOP_SIZE = SCRATCHES + TILE_QUERIES * PITCH;
 // The queries at first. Then the keys, the values, and a scratch area for each subgroup.
 shared uvec4 tiles[LOOP_SIZE > TILE_QUERIES * KEY_PITCH ? LOOP_SIZE : TILE_QUERIES * KEY_PITCH];
 
+const uint BIAS_TURNS = (OWN_QUERIES * QUADS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
+// With few turns, a tile's part of the mask is looked at first: most of a padding mask adds nothing.
+const bool FETCHES_MASK_EARLY = MASKED && BIAS_TURNS <= 2;
+
 uint scratch, first_own_query;
+vec4 biases[2 * BIAS_TURNS];
 uvec4 keys_fetched[KEY_LOADS], values_fetched[VALUE_LOADS];
 // Fragment i down and j across is at j * DOWN + i.
 Left queries[KEY_STEPS * DOWN];
@@ -100,11 +105,28 @@ void multiply_keys() {
     [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) scores[at] = scores[at] * (p.scale * LOG2_E);
 }
 
-void add_bias(uint first_score, uint first_key) {
+// What an invocation adds in its turn, to one of the two halves of the scores.
+vec4 bias_of(uint half_index, uint turn, uint first_key) {
+    uint index = turn * SUBGROUP_SIZE + gl_SubgroupInvocationID;
+    return score_bias(first_own_query + index / QUADS, first_key + half_index * SCRATCH_SUMS * FRAGMENT_N + index % QUADS * 4);
+}
+
+// Returns whether the subgroup has any that is not zero.
+bool fetch_biases(uint first_key) {
+    uvec4 bits = uvec4(0);
+    [[unroll]] for (uint i = 0; i < 2 * BIAS_TURNS; i++) {
+        biases[i] = bias_of(i / BIAS_TURNS, i % BIAS_TURNS, first_key);
+        bits |= floatBitsToUint(biases[i]);
+    }
+    return subgroupAny(bits != uvec4(0));
+}
+
+void add_bias(uint half_index, uint first_key) {
+    uint first_score = half_index * SCRATCH_SUMS;
     subgroupBarrier();
-    [[unroll]] for (uint first = 0; first < OWN_QUERIES * QUADS; first += SUBGROUP_SIZE) {
-        uint row = (first + gl_SubgroupInvocationID) / QUADS, quad = (first + gl_SubgroupInvocationID) % QUADS;
-        vec4 bias = score_bias(first_own_query + row, first_key + first_score * FRAGMENT_N + quad * 4);
+    [[unroll]] for (uint turn = 0; turn < BIAS_TURNS; turn++) {
+        uint row = (turn * SUBGROUP_SIZE + gl_SubgroupInvocationID) / QUADS, quad = (turn * SUBGROUP_SIZE + gl_SubgroupInvocationID) % QUADS;
+        vec4 bias = FETCHES_MASK_EARLY ? biases[half_index * BIAS_TURNS + turn] : bias_of(half_index, turn, first_key);
         if (OWN_QUERIES * QUADS >= SUBGROUP_SIZE || row < OWN_QUERIES) tiles[scratch + row * PITCH + quad] = floatBitsToUint(bias);
     }
     subgroupBarrier();
@@ -179,12 +201,13 @@ void multiply_values() {
 }
 
 void attend(uint first_key, bool is_biased) {
+    if (FETCHES_MASK_EARLY) is_biased = fetch_biases(first_key);
     share_tile();
     fetch_tile(first_key + TILE_KEYS);
     multiply_keys();
     if (is_biased) {  // no loop: drivers unroll none that has a barrier in it
         add_bias(0, first_key);
-        add_bias(SCRATCH_SUMS, first_key);
+        add_bias(1, first_key);
     }
     raise_reference();
     multiply_values();

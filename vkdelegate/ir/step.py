@@ -62,19 +62,19 @@ class Step:
 
     def reads_from(self, writer: Step, storage: Storage) -> bool:
         """Whether it may read elements of this storage that `writer` writes."""
-        bound = self.inputs | self.outputs, writer.outputs
-        if any(tensor.storage is storage for tensors in bound for tensor in tensors.values()):
+        outputs = *self.outputs.values(), *writer.outputs.values()
+        if writer.sink is None or any(tensor.storage is storage for tensor in outputs):
             return True
-        assert writer.sink is not None
-        first, last = (
-            writer.sink.code.target.offset,
-            writer.sink.code.target.last(writer.sink.shape),
-        )
-        return any(
-            view.offset <= last and first <= view.last(chain.shape)
-            for chain in self.chains
-            for view in chain.loads_from(storage)
-        )
+        spans = [
+            (tensor.offset, tensor.offset + tensor.reach)
+            for tensor in self.inputs.values()
+            if tensor.storage is storage
+        ]
+        for chain in self.chains:
+            spans += [(view.offset, view.last(chain.shape)) for view in chain.loads_from(storage)]
+        target = writer.sink.code.target
+        last = target.last(writer.sink.shape)
+        return any(start <= last and target.offset <= end for start, end in spans)
 
     def narrows(self, sink: Chain | None) -> bool:
         """Whether, with this sink, it stores halves that must not overflow."""

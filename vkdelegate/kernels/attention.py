@@ -19,6 +19,7 @@ from vkdelegate.kernels.operands import multiplies_in_half, row_strides, with_al
 from vkdelegate.kernels.tiles import unrolled_chunks
 
 _WIDEST_HEAD = 256
+_MASK_COST = 16  # in ordinary reads: few invocations work a mask out, and the rest wait for them
 _OWN_BINDINGS = 4
 _VARIANTS = (("TWO_LOOPS", "long"), ("CACHED", "cached"))
 
@@ -109,6 +110,7 @@ def flash_attention(
         inputs,
         source=mask if past is None else builder.source(past, (), 0, _OWN_BINDINGS),
         sink=sink_into(result, 3),
+        source_reads=_MASK_COST,
         variant=" ".join([tile_name, *[word for name, word in _VARIANTS if constants.get(name)]]),
         flops=2 * batches * heads * queries * keys * (key.shape[3] + width) // (2 if causal else 1),
     )

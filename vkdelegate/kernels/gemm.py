@@ -171,7 +171,7 @@ def _gemm(
     outer, inner, m, n = result.shape
     arithmetic = arithmetic or float_arithmetic(builder, is_half(a) and is_half(b), b_is_k_by_n)
     kind = builder.target, cooperative, b_is_k_by_n, arithmetic
-    problem = tiles.Problem(outer * inner, m, n, depth)
+    problem = tiles.Problem(outer * inner, m, n, depth, bool(constants))
     tile, splits = tiles.choose(problem, *kind)
     split_length = round_up(ceil_div(depth, splits), tile.k)
     splits = ceil_div(depth, split_length)
@@ -194,7 +194,7 @@ def _gemm(
         {"a": a, "b": b},
         sink=sink_into(target, target.rank - 1),
         variant=" ".join(filter(None, words)),
-        flops=2 * prod(problem),
+        flops=problem.flops,
     )
     if splits > 1 and not sums_apart:
         step.shader += ".split"
@@ -213,7 +213,7 @@ def _finishes_itself(builder: Builder, problem: tiles.Problem, tile: ProductTile
     return (
         tile.m * tile.n <= tuning.largest_self_finishing_tile
         and problem.tile_count(tile) <= COUNTERS.count
-        and 2 * prod(problem) <= tuning.cores * tuning.work_per_core_and_submission
+        and problem.flops <= tuning.cores * tuning.work_per_core_and_submission
         and builder.features.max_buffers >= MAX_BINDINGS
         and builder.features.max_binding_bytes >= Features.max_binding_bytes
     )

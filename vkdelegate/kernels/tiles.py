@@ -37,6 +37,11 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
+    has_windows: bool = False  # whether the rows of A are windows of an image
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.batches * self.m * self.n * self.k
 
     def tile_count(self, tile: ProductTile) -> int:
         return self.batches * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
@@ -167,7 +172,11 @@ def estimate(
     loaded = tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged)
     products = tile.m * tile.n * tile.k
     work = loaded / 1e3 * costs.loaded_kilobyte + products / 1e6 * costs.million_products
-    time = rounds * (costs.start + steps * costs.step)
+    step = costs.step
+    if problem.has_windows and cooperative:
+        invocations = tile.workers * target.features.subgroup_size
+        step += tuning.window_load_microseconds * tile.m * tile.k / 8 / invocations
+    time = rounds * (costs.start + steps * step)
     time += groups * (steps * work + tile.m * tile.n / 1e3 * costs.thousand_results)
     if splits > 1:
         partial_sums = splits * problem.batches * problem.m * problem.n

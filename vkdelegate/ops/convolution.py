@@ -8,7 +8,7 @@ from operator import mul
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Shape
+from vkdelegate.ir.expr import Expr, Shape, call, positions, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import gemm
 from vkdelegate.kernels.operands import is_half
@@ -96,7 +96,30 @@ def _convolve(
             )
         if window.size == window.stride and max(window.dilation) == 1 and channels % 8:
             return _multiply_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
+    if (joined := _groups_to_join(builder, filters)) > 1:
+        image = builder.reshape(image, (*image.shape[:-2], groups // joined, joined * channels))
+        filters = builder.prepacked(_block_diagonal, filters, joined)
     return gemm.convolve(builder, image, filters, size, window)
+
+
+def _groups_to_join(builder: Builder, filters: Tensor) -> int:
+    """Matrix units multiply a few zeros faster than they fill a tile with one narrow group."""
+    if not (builder.context.half and builder.features.fragment):
+        return 1
+    most = builder.tuning.least_group_width // max(filters.shape[1], filters.shape[-1])
+    return max(count for count in range(1, max(most, 1) + 1) if filters.shape[0] % count == 0)
+
+
+def _block_diagonal(builder: Builder, filters: Tensor, joined: int) -> Tensor:
+    """The filters of `joined` groups as those of one, with zeros for the others' channels."""
+    groups, outputs, *taps, channels = filters.shape
+    shape = (groups // joined, joined, outputs, *taps, joined, channels)
+    _, writer, *_, reader, _ = positions(shape)
+    blocks = filters.unflatten(0, (groups // joined, joined)).unsqueeze(len(shape) - 2)
+    result = builder.empty(shape, filters.dtype)
+    result.storage.store_like(filters.storage)
+    builder.write(result, where(call("equal", writer, reader), blocks, 0.0))
+    return builder.reshape(result, (groups // joined, joined * outputs, *taps, joined * channels))
 
 
 def _spread_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:

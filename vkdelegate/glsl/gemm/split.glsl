@@ -4,20 +4,19 @@
 layout(constant_id = 21) const uint SPLITS = 2;
 
 layout(binding = 3) coherent buffer counters_Words { uint counters_words[]; };  // 0 between launches
-layout(binding = 14) coherent buffer scratch_Quads { vec4 scratch_quads[]; };
+layout(binding = 14) nonprivate buffer scratch_Quads { vec4 scratch_quads[]; };
 
 uint partial_at(uint group, uint row) { return (group * TILE_M + row) * QUADS + invocation_index() % QUADS; }
 
 bool is_last_to_arrive(uint tile) {
-    const int memory = gl_StorageSemanticsBuffer | gl_StorageSemanticsShared;
-    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, memory, gl_SemanticsAcquireRelease);
-    if (invocation_index() == 0) {
-        uint earlier = atomicAdd(counters_words[tile], 1u, gl_ScopeQueueFamily, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease);
-        if (earlier == SPLITS - 1) counters_words[tile] = 0;
-        tiles[0].x = earlier;
-    }
-    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, memory, gl_SemanticsAcquireRelease);
-    return tiles[0].x == SPLITS - 1;
+    memoryBarrier(gl_ScopeQueueFamily, gl_StorageSemanticsBuffer, gl_SemanticsRelease | gl_SemanticsMakeAvailable);
+    barrier();
+    if (invocation_index() == 0) tiles[0].x = atomicAdd(counters_words[tile], 1u);
+    barrier();
+    if (tiles[0].x != SPLITS - 1) return false;
+    memoryBarrier(gl_ScopeQueueFamily, gl_StorageSemanticsBuffer, gl_SemanticsAcquire | gl_SemanticsMakeVisible);
+    if (invocation_index() == 0) counters_words[tile] = 0;
+    return true;
 }
 
 void finish_tile() {
