@@ -123,7 +123,7 @@ def test_validation_sees_a_missing_barrier(monkeypatch):
     """Proves that the check behind every other test can fail."""
     monkeypatch.setattr(compute_graph, "schedule", lambda nodes, tuning: [nodes])
     x = rand(8, 16)
-    record(nn.Linear(16, 16), [x]).run([to_array(x)])
+    record(nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), [x]).run([to_array(x)])
     messages = instance.validation_messages.copy()
     instance.validation_messages.clear()
     assert bool(messages) == instance.is_validating()
