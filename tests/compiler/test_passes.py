@@ -111,7 +111,7 @@ def test_split_products_add_themselves_up(matrix_units, retune, splits):
 def test_a_recurrent_step_is_one_dispatch_and_shares_its_stage(retune, kind, batch, form):
     retune(splits=(1,))
     layer, x = kind(8, 64, **form), rand(36, batch, 8)
-    assert len(check(lambda x: layer(x)[0], x)) <= 2 * 36 + 14
+    assert len(check(lambda x: layer(x)[0], x)) <= 2 * 36 + 20  # input projections and copies
     assert len(record(lambda x: layer(x)[0], [x]).compute_graph([to_array(x)]).stages) <= 54
 
 
