@@ -39,6 +39,9 @@ VARIANTS = {
     "int8": ("fp16", "int8", 1e-2),
     "int4": ("fp16", "int4", 1e-2),
     "mxfp4": ("fp16", "mxfp4", 1e-2),
+    "fast": ("fast", None, 2e-2),
+    "fast-int8": ("fast", "int8", 5e-2),
+    "fast-int4": ("fast", "int4", 5e-2),
 }
 
 

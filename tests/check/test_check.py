@@ -30,6 +30,7 @@ def full_target():
         fragment_conversions=True,
         int8_fragment=unit,
         packed_dot=True,
+        half_arithmetic=True,
     )
 
 

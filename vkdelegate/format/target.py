@@ -41,6 +41,7 @@ class Features:
     fragment_conversions: bool = False  # sums reduce by row, and become left operands, in registers
     int8_fragment: Fragment | None = None  # for int32 sums
     packed_dot: bool = False  # shaders can take the dot product of the bytes of two words
+    half_arithmetic: bool = False  # shaders can compute in float16
     float_controls: bool = False  # shaders can ask to keep float32's infinities, NaN and -0
     unified_memory: bool = False  # mapped memory is as near as any, and takes atomics
 

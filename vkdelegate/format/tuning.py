@@ -155,7 +155,7 @@ class Tuning:
     half_tiles: tuple[ProductTile, ...] = LARGE_HALF_TILES
     dot_tiles: tuple[ProductTile, ...] = LARGE_DOT_TILES
     cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
-    portable_costs: ProductCosts = ProductCosts(0.3743, 2.0184, 0.0119, 5.4862, 0.1596, 0.184)
+    portable_costs: ProductCosts = ProductCosts(0.4862, 2.5301, 0.0091, 3.7427, 0.1018, 0.2141)
     window_load_microseconds: float = 0.05  # in a step, for each of an invocation's loads
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
     largest_self_finishing_tile: int = 32 * 32  # beyond it, another dispatch adds up the splits

@@ -1,10 +1,8 @@
 #version 450
 #pragma variant PACKED
+#pragma variant HALF
+#pragma variant HALF PACKED
 // A tiled matrix product for any device. The HALF variants sum each step along K in float16.
-#ifdef PACKED_HALF
-#define PACKED
-#define HALF
-#endif
 #ifdef HALF
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #endif
@@ -19,18 +17,7 @@ QUAD_FETCH(a)
 Chunk a_chunk(uint index) { return a_fetch4(index); }
 vec4 a_decoded(Chunk fetched) { return unpack_quad(fetched, a_type); }
 #ifdef PACKED
-#undef Chunk
-#define Chunk vec4
-#define b_chunk decoded_chunk
 #include "packed/loader.glsl"
-#undef b_chunk
-#undef Chunk
-#define Chunk uvec4
-Chunk b_chunk(uint index) {
-    uvec4 fetched = fetch_codes(index * CHUNK);
-    return Chunk(fetched.x, index * CHUNK * CODE_BITS % 32, fetched.zw);
-}
-vec4 b_decoded(Chunk fetched) { return decode_weights(fetched.x >> fetched.y, fetched); }
 #else
 QUAD_FETCH(b)
 Chunk b_chunk(uint index) { return b_fetch4(index); }
@@ -56,8 +43,14 @@ uint a_slot(uint depth, uint row) { return depth * A_PITCH + row; }
 uint b_slot(uint depth, uint quad, uint chunk) { return B_START + depth * B_PITCH + column_slot(quad, chunk); }
 
 void share(uint slot, Chunk fetched, vec4 values, uint type) {
-    if (!SHARES_HALVES) floats[slot] = values;
-    else halves[slot] = type == FLOAT16 ? fetched.xy : uvec2(pack_pair(values.xy, FLOAT16), pack_pair(values.zw, FLOAT16));
+    if (!SHARES_HALVES) {
+        floats[slot] = values;
+    } else if (type == FLOAT16) {
+        halves[slot] = fetched.xy;
+    } else {
+        [[unroll]] for (uint i = 0; i < 4; i++) watch(values[i], FLOAT16);
+        halves[slot] = uvec2(pack_factors(values.xy), pack_factors(values.zw));
+    }
 }
 
 vec4 shared_quad(uint slot) { return SHARES_HALVES ? unpack_quad(halves[slot].xyxy, FLOAT16) : floats[slot]; }

@@ -41,7 +41,7 @@ class Step:
     flops: int = 0
     layer: str = ""
     scratch_bytes: int = 0  # bound as `scratch`, the launch's own, with the `COUNTERS`
-    rounds_source: bool = False  # the kernel makes halves of what its source gives
+    rounds_operands: bool = False  # the kernel makes halves of its source, or of what it decodes
     # Makes the slower launch that reads an input through a source, for fusion to fill.
     with_source: Callable[[Step], Step | None] | None = None
 
@@ -78,7 +78,7 @@ class Step:
 
     def narrows(self, sink: Chain | None) -> bool:
         """Whether, with this sink, it stores halves that must not overflow."""
-        if self.rounds_source or (sink and sink.stored.is_narrowed):
+        if self.rounds_operands or (sink and sink.stored.is_narrowed):
             return True
         return any(tensor.storage.is_narrowed for tensor in self.outputs.values())
 

@@ -152,6 +152,9 @@ def float_arithmetic(builder: Builder, are_halves: bool, b_is_k_by_n: bool = Fal
     """The fastest that the call allows and the device has."""
     if not are_halves:
         return Arithmetic.FLOATS
+    is_allowed = builder.context.fast and builder.features.half_arithmetic
+    if is_allowed and tiles.candidates(builder.target, False, b_is_k_by_n, Arithmetic.HALVES):
+        return Arithmetic.HALVES
     return Arithmetic.WIDENED_HALVES
 
 
@@ -237,7 +240,7 @@ def _with_sourced_a(step: Step) -> Step | None:
         inputs={"b": step.inputs["b"]},
         source=Flattened(a.shape, [a]).source(3).coalesced(),
         source_reads=ceil_div(n, step.constants["TILE_N"]) * ceil_div(m * k, rows * length),
-        rounds_source=a.storage.is_narrowed,
+        rounds_operands=a.storage.is_narrowed,
         with_source=None,
     )
 

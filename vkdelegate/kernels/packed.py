@@ -16,12 +16,12 @@ from vkdelegate.kernels.projection import MOST_ROWS, Matrix, project
 from vkdelegate.kernels.tiles import DOT_BLOCK, Arithmetic
 
 _QUANTIZING_GROUP = 128
-_BUFFERS_FOR_DOTS = 6  # two for each operand, the result and the fault flag
+_BUFFERS_FOR_FAST = 6  # four for the operands, then the result and the flag for an overflow
 _DECODING = {
     "gemm_cooperative": "gemm_cooperative.packed",
     "gemm_cooperative.split": "gemm_cooperative.split.packed",
     "gemm_portable": "gemm_portable.packed",
-    "gemm_portable.half": "gemm_portable.packed_half",
+    "gemm_portable.half": "gemm_portable.half.packed",
     "gemm_dot": "gemm_dot",
 }
 
@@ -74,7 +74,8 @@ def _launch(
 
 def float_arithmetic(builder: Builder, rows: Tensor, matrix: Matrix) -> Arithmetic:
     may_round = builder.context.half and matrix.format is not DType.FLOAT4_E2M1
-    return gemm.float_arithmetic(builder, may_round and is_half(rows))
+    can_report = builder.features.max_buffers >= _BUFFERS_FOR_FAST
+    return gemm.float_arithmetic(builder, may_round and can_report and is_half(rows))
 
 
 def decoding(step: Step, matrix: Matrix) -> Step:
@@ -88,6 +89,7 @@ def decoding(step: Step, matrix: Matrix) -> Step:
         push=others + pushed(b_strides=(0, step.inputs["b"].shape[2] * pitch, pitch)),
         inputs=step.inputs | {"scales": matrix.scales_to_bind},
         variant=f"{step.variant} {matrix.format}",
+        rounds_operands=bool(step.constants.get("SHARES_HALVES")),
     )
 
 
@@ -97,7 +99,7 @@ def _takes_dots(builder: Builder, matrix: Matrix) -> bool:
     return (
         builder.context.fast
         and features.packed_dot
-        and features.max_buffers >= _BUFFERS_FOR_DOTS
+        and features.max_buffers >= _BUFFERS_FOR_FAST
         and matrix.format is not DType.FLOAT4_E2M1
         and all(length % DOT_BLOCK == 0 for length in lengths)
         and bool(tiles.candidates(builder.target, False, False, Arithmetic.BYTES))

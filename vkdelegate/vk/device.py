@@ -66,6 +66,8 @@ class Device:
         if features.subgroup_size and controls:
             needed[offers.SUBGROUP_STRUCT] = controls
             extensions += self.physical.extensions & {offers.SUBGROUP_EXTENSION}
+        if features.half_arithmetic:
+            needed |= offers.HALF_FEATURES
         if features.fragment or features.int8_fragment:
             needed |= offers.COOPERATIVE_FEATURES
             extensions.append(offers.COOPERATIVE_EXTENSION)

@@ -37,6 +37,7 @@ SPIRV_1_6_FEATURES = {"VkPhysicalDeviceMaintenance4Features": ("maintenance4",)}
 INT8_COOPERATIVE_FEATURES = COOPERATIVE_FEATURES | {
     "VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16", "shaderInt8"),
 }
+HALF_FEATURES = {"VkPhysicalDeviceShaderFloat16Int8Features": ("shaderFloat16",)}
 DOT_FEATURES = {"VkPhysicalDeviceShaderIntegerDotProductFeatures": ("shaderIntegerDotProduct",)}
 FLOAT_CONTROLS_EXTENSION = "VK_KHR_shader_float_controls"  # part of Vulkan 1.2
 
@@ -176,6 +177,7 @@ def _features(
         fragment=fragment,
         fragment_conversions=_converts(fragment, handle, extensions),
         int8_fragment=_fragment(instance, handle, int8=True) if cooperative else None,
+        half_arithmetic=version >= (1, 2) and _supports(handle, HALF_FEATURES),
         packed_dot=version >= (1, 3) and _supports(handle, DOT_FEATURES),
         float_controls=(version >= (1, 2) or FLOAT_CONTROLS_EXTENSION in extensions)
         and _can_preserve_infinities(handle),

@@ -49,9 +49,12 @@ Chunk b_decoded(Chunk fetched) {
 
 #else
 
+// The codes take less than a word, which leaves room to say where in it they begin.
 Chunk b_chunk(uint index) {
     uvec4 fetched = fetch_codes(index * CHUNK);
-    return decode_weights(fetched.x >> index * CHUNK * CODE_BITS % 32, fetched);
+    return Chunk(fetched.x, index * CHUNK * CODE_BITS % 32, fetched.zw);
 }
+
+vec4 b_decoded(Chunk fetched) { return decode_weights(fetched.x >> fetched.y, fetched); }
 
 #endif
