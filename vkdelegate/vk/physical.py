@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from vkdelegate.compiler.targets import judge
 from vkdelegate.format.device_report import DeviceReport, Subgroups
 from vkdelegate.format.target import Features, Fragment, Target
+from vkdelegate.vk import unified
 from vkdelegate.vk.api import NULL, Handle, chained, ffi, lib, listing, text, vk
 
 KINDS = {  # in order of preference
@@ -109,17 +110,22 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
     memory = ffi.new("VkPhysicalDeviceMemoryProperties*")
     lib.vkGetPhysicalDeviceMemoryProperties(handle, memory)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-    limits = properties.limits
+    types = tuple(
+        MemoryType(entry.propertyFlags, entry.heapIndex, heaps[entry.heapIndex].size)
+        for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
+    )
+    limits, kind = properties.limits, KINDS.get(properties.deviceType, "other")
+    features = _features(instance, handle, limits, version, extensions)
     driver_id, driver = 0, f"{properties.driverVersion:#x}"
     if version >= (1, 2) or "VK_KHR_driver_properties" in extensions:
         driver_id, driver = _driver(handle)
     report = DeviceReport(
         name=text(properties.deviceName),
-        kind=KINDS.get(properties.deviceType, "other"),
+        kind=kind,
         vendor=properties.vendorID,
         driver=driver_id,
         driver_version=properties.driverVersion,
-        features=_features(instance, handle, limits, version, extensions),
+        features=replace(features, unified_memory=unified.is_unified(kind, types, cached=True)),
         subgroups=_subgroups(handle, version >= (1, 3) or SUBGROUP_EXTENSION in extensions),
         cores=_cores(handle, extensions),
         has_fast_mixed_dot=version >= (1, 3) and _has_fast_mixed_dot(handle),
@@ -138,10 +144,7 @@ def describe(instance: Handle, handle: Handle, index: int) -> PhysicalDevice | N
         handle=handle,
         extensions=extensions,
         queue_family=family,
-        memory_types=tuple(
-            MemoryType(entry.propertyFlags, entry.heapIndex, heaps[entry.heapIndex].size)
-            for entry in memory.memoryTypes[0 : memory.memoryTypeCount]
-        ),
+        memory_types=types,
         most_allocations=limits.maxMemoryAllocationCount,
         cache_id=f"{properties.vendorID:x}-{properties.deviceID:x}-{properties.driverVersion:x}-"
         + bytes(properties.pipelineCacheUUID).hex(),
