@@ -12,6 +12,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.executable import PipelineSpec
 from vkdelegate.format.graph import Ref, Role, Value
 from vkdelegate.format.target import Target
+from vkdelegate.kernels.sampler import SETTING_WORDS
 
 _FLOAT = [DType.FLOAT32]
 
@@ -150,6 +151,12 @@ def classifier(net: Network, width: int, classes: int) -> None:
     net.returns(result, 1, classes)
 
 
+def sampling(net: Network, vocabulary: int) -> None:
+    logits, seen = net.given(vocabulary), net.given(vocabulary, dtype=DType.BOOL)
+    settings = net.given(SETTING_WORDS, dtype=DType.INT32)
+    net.returns(net.call("generation.sample", logits, seen, settings, gives=DType.INT64), 1)
+
+
 def norm(net: Network, rows: int, width: int) -> None:
     net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
 
@@ -189,6 +196,7 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "int8 product": (integer_product, _SINGLE),
     "classifier": (partial(classifier, width=2048, classes=1000), _BOTH),
     "vocabulary": (partial(classifier, width=768, classes=50257), _HALF),
+    "sampling": (partial(sampling, vocabulary=128256), _SINGLE),
     "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
 }
 QUICK = ("MiniLM", "Llama-1B int4 prompt", "Llama-1B int4 token", "ResNet early", "attention 128")

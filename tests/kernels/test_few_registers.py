@@ -6,6 +6,7 @@ import torchao.quantization  # noqa: F401  (it registers its operators)
 from harness import check, rand, record
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
+from vkdelegate.backend.operators import attend
 from vkdelegate.format.tuning import AttentionTile
 
 
@@ -44,6 +45,19 @@ def test_long_rows_are_streamed_within_the_budget(retune):
     softmax, x = torch.nn.Softmax(-1), rand(2, 9001)
     check(softmax, x)
     assert [each["HELD"] for each in constants_of(softmax, [x], "normalize")] == [1]
+
+
+@pytest.mark.parametrize(("held", "width"), [(4, 64), (4, 20), (1, 128)])
+def test_cached_attention_with_fewer_keys_in_flight(retune, held, width):
+    retune(most_held_quads=held)
+
+    def step(*operands):
+        return attend(*operands, 0.2, None)
+
+    token = [rand(1, heads, 1, width) for heads in (4, 2, 2)]
+    inputs = [*token, rand(1, 2, 2, 400, width), torch.tensor([333])]
+    check(step, *inputs)
+    assert [each["HELD"] for each in constants_of(step, inputs, "attention_cached")] == [held]
 
 
 @pytest.mark.parametrize(("width", "kernel"), [(16, "cooperative"), (24, "portable")])

@@ -116,7 +116,6 @@ _MALI = replace(
     cache_line_bytes=64,
     portable_tiles=UNSHARED_TILES[1:],
     half_tiles=SMALL_TILES[2:],
-    dot_tiles=SMALL_DOT_TILES[1:],
     portable_attention_tiles=(
         PortableAttentionTile(16, 32, 16, 8, 16, widest_values=64),
         PortableAttentionTile(8, 64, 8, 16, 8, widest_values=128),

@@ -35,7 +35,8 @@ Partial combine(Partial a, Partial b) { return seeking_maximum ? max(a, b) : a +
 const uint FILLED = 0, QUERY = 1, KEY = 2, VALUE = 3;
 const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2;
 // In each step an invocation loads HELD quads of one key, and one quad of HELD values.
-const uint HELD = 8, STEP_KEYS = TEAM_SIZE * HELD, KEY_SHARERS = TEAMS / HELD;
+layout(constant_id = 5) const uint HELD = 8;
+const uint STEP_KEYS = TEAM_SIZE * HELD, KEY_SHARERS = TEAMS / HELD;
 const float LOWEST = -1e37;
 
 shared vec4 given[(VALUE + 1) * QUADS];

@@ -111,13 +111,17 @@ int dot_bytes(uint left, uint right) {
 #endif
 }
 
-void multiply_step() {
-    for (uint pair = 0; pair < STEP_PAIRS; pair++) {
-        [[unroll]] for (uint i = 0; i < HELD; i++) {
-            uvec2 left = rows[own_row(i) * PITCH + pair], right = rows[(TILE_M + own_column(i)) * PITCH + pair];
-            sums[i] += dot_bytes(left.x, right.x) + dot_bytes(left.y, right.y);
-        }
+void multiply_pair(uint pair) {
+    [[unroll]] for (uint i = 0; i < HELD; i++) {
+        uvec2 left = rows[own_row(i) * PITCH + pair], right = rows[(TILE_M + own_column(i)) * PITCH + pair];
+        sums[i] += dot_bytes(left.x, right.x) + dot_bytes(left.y, right.y);
     }
+}
+
+// A short step is for devices with few registers, which unrolling would fill with loads.
+void multiply_step() {
+    if (STEP_CHUNKS < 4) [[dont_unroll]] for (uint pair = 0; pair < STEP_PAIRS; pair++) multiply_pair(pair);
+    else for (uint pair = 0; pair < STEP_PAIRS; pair++) multiply_pair(pair);
 }
 
 void emit_tile() {

@@ -12,10 +12,15 @@ from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
 from vkdelegate.kernels.attention import flash_attention
-from vkdelegate.kernels.launch import group_size, power_of_two_above, with_subgroups
+from vkdelegate.kernels.launch import (
+    group_size,
+    power_of_two_above,
+    power_of_two_below,
+    with_subgroups,
+)
 
 WIDEST_HEAD = 512
-_FEWEST_TEAMS = 8  # the shader's HELD
+_MOST_HELD = 8  # the shader needs as many teams
 
 
 def attend(
@@ -85,7 +90,8 @@ def _by_rows(
     most_keys = min(capacity, window)
     wanted_splits = ceil_div(most_keys, tuning.cached_keys_per_split)
     splits = min(wanted_splits, tuning.cores // rows, tuning.most_cache_splits) or 1
-    teams = max(power_of_two_above(width // 4), _FEWEST_TEAMS)
+    held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
+    teams = max(power_of_two_above(width // 4), _MOST_HELD)
     size = group_size(features, 512 if rows <= tuning.cores else 128)
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)
@@ -94,7 +100,7 @@ def _by_rows(
         rows * splits,
         {"GROUP_SIZE": size, "TEAM_SIZE": size // teams, "INTERLEAVED": True}
         | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
-        | {"SPLITS": splits, "APPENDS": bool(appended)},
+        | {"HELD": held, "SPLITS": splits, "APPENDS": bool(appended)},
         pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=scale),
         outputs={"cache": cache},
         source=builder.source(given, given.shape, 4, reserved=2 + cache.storage.is_narrowed),
