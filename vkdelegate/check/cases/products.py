@@ -9,6 +9,7 @@ from vkdelegate.check.sketch import Sketch
 from vkdelegate.check.table import case
 
 UNSPLIT = {"splits": (1,)}
+SELF_FINISHING = {"splits": (3,), "largest_self_finishing_tile": 128 * 128}
 
 
 @case(tiled=True, tuning=UNSPLIT)
@@ -29,6 +30,7 @@ def fast_linear(s: Sketch) -> None:
 
 @case(tiled=True, tuning={"splits": (2,)})
 @case(tiled=True, tuning={"splits": (2,)}, half=True)
+@case(tuning=SELF_FINISHING, half=True)
 def split_batched_product(s: Sketch) -> None:
     a, b = s.floats(2, 37, 520), s.floats(2, 520, 136)
     s.expect(s.call("aten.bmm", s.input(a), s.input(b)), a @ b)
@@ -64,3 +66,22 @@ def normalized_projection(s: Sketch) -> None:
     unit = s.call("aten.rms_norm", s.input(x), (1152,), s.weight(gain), 1e-5)
     expected = answers.rms_normalized(x, 1e-5) * gain @ weight.T
     s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
+
+
+@case(tuning=UNSPLIT, half=True)
+@case(tuning=SELF_FINISHING, half=True)
+def product_of_a_source(s: Sketch) -> None:
+    x, weight = s.floats(37, 776), s.floats(40, 776)
+    rows = s.call("aten.relu", s.input(x))
+    s.expect(s.call("aten.linear", rows, s.weight(weight), None), x.clip(0) @ weight.T)
+
+
+@case()
+@case(half=True)
+def products_by_expert(s: Sketch) -> None:
+    matrices = s.floats(5, 24, 72)
+    stack = s.weight(matrices.reshape(-1, 72))
+    for tokens in (1, 45):
+        x, experts = s.floats(tokens, 2, 72), s.integers(0, 5, tokens, 2)
+        result = s.call("vkdelegate.linear_by_expert", s.input(x), stack, s.input(experts), 5)
+        s.expect(result, np.einsum("tsk,tsnk->tsn", x, matrices[experts]))

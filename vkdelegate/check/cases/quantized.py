@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vkdelegate.check import answers
+from vkdelegate.check.cases.products import SELF_FINISHING
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.check.table import case
 from vkdelegate.format.dtypes import DType
@@ -37,6 +38,7 @@ def int4_product(s: Sketch) -> None:
 
 @case(tuning={"splits": (1,)})
 @case(tuning={"splits": (1,)}, half=True)
+@case(tuning=SELF_FINISHING, half=True)
 def int8_product(s: Sketch) -> None:
     quantized_linear(s, 37, DType.INT8, with_zeros=True)
 

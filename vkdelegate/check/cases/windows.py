@@ -28,6 +28,15 @@ def depthwise_convolution(s: Sketch) -> None:
     s.expect(result, (answers.windows(image, 3, 1) * filters[:, None]).sum((-2, -1)))
 
 
+@case(tuning={"most_strips_for_teams": 0})
+@case(tuning={"most_strips_for_teams": 1 << 20}, half=True)
+def depthwise_strips(s: Sketch) -> None:
+    image, filters = s.floats(2, 24, 11, 13), s.floats(24, 1, 7, 7)
+    operands = s.input(image), s.weight(filters), None
+    result = s.call("aten.convolution", *operands, (1, 1), (3, 3), (1, 1), False, (0, 0), 24)
+    s.expect(result, (answers.windows(image, 7, 1) * filters[:, None]).sum((-2, -1)))
+
+
 def pool(s: Sketch, image: Array) -> None:
     given, window = s.input(image), ((3, 3), (2, 2), (1, 1))
     largest = answers.windows(image, 3, 2, -np.inf).max((-2, -1))
