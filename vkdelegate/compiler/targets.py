@@ -246,7 +246,9 @@ QUIRKS = {
 def named(name: str) -> Target:
     """A target without a device: for a small member of a family, for most devices, or for all."""
     if name in _FOR_ANY_VENDOR:
-        return Target(name, _FOR_ANY_VENDOR[name], tuning=_CAUTIOUS)
+        # Stored sizes share less the more often their work is cut. The weakest core needs 25 ms.
+        tuning = replace(_CAUTIOUS, work_per_core_and_submission=1e9)
+        return Target(name, _FOR_ANY_VENDOR[name], tuning=tuning)
     if name not in FAMILIES:
         raise UnsupportedError(f"There is no target {name!r}. Choose from {', '.join(NAMES)}.")
     family = FAMILIES[name]
