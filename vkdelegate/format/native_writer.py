@@ -6,7 +6,7 @@ import hashlib
 import json
 import struct
 import zlib
-from dataclasses import astuple, fields
+from dataclasses import astuple
 
 from vkdelegate.format import native_layout as layout
 from vkdelegate.format.blob_layout import HEADER
@@ -87,9 +87,9 @@ class _Writer(FlatbufferWriter):
         )
 
     def _needs(self, rung: Rung) -> int:
-        """Every feature has a slot of its name, so that none can be forgotten."""
+        """Each feature goes in the slot of its name, so that none can be lost in silence."""
         features = rung.target.features
-        given = {NeedsField[f.name.upper()]: getattr(features, f.name) for f in fields(features)}
+        given = {NeedsField[name.upper()]: v for name, v in vars(features).items() if v}
         conditions = self.offsets(list(map(self._condition, rung.conditions)))
         return self.table(
             {slot: self._field(value, slot in _WIDE_FIELDS) for slot, value in given.items()}
