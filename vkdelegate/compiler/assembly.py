@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from vkdelegate.compiler import submissions
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.compiler.lowering import Lowered
-from vkdelegate.compiler.nodes import DispatchNode
+from vkdelegate.compiler.nodes import DispatchNode, for_slices
 from vkdelegate.format.executable import (
     BufferKind,
     BufferSpec,
@@ -80,7 +80,7 @@ class _Assembly:
         work = submissions.work_of(node)
         # A call that was stopped between slices would leave the counters wrong.
         count = 1 if node.step.scratch_bytes else submissions.slice_count(work, self._graph.target)
-        pipeline = node.pipeline._replace(is_sliced=True) if count > 1 else node.pipeline
+        pipeline = for_slices(node.pipeline) if count > 1 else node.pipeline
         bindings = []
         for storage, start, end, _ in node.bindings:
             buffer, offset = self._addresses[storage]

@@ -17,7 +17,7 @@ from vkdelegate.ir.push_constants import PushConstantDataInfo, pack
 from vkdelegate.ir.step import COUNTERS, Step
 from vkdelegate.ir.tensor import VECTOR_BYTES, Place, Storage, ceil_div
 
-_LOCAL_SIZE_ID = 91  # see glsl/lib/common.glsl
+_LOCAL_SIZE_ID, _IS_SLICED_ID = 91, 98  # see glsl/lib/common.glsl
 
 
 class Binding(NamedTuple):
@@ -106,3 +106,8 @@ def _pipeline(
     if Quirk.STALLS_ON_BRANCHES in target.quirks:
         spirv = with_bypasses(spirv)
     return PipelineSpec(spirv, linked.slots, tuple(constants.items()), subgroup_size)
+
+
+def for_slices(pipeline: PipelineSpec) -> PipelineSpec:
+    """The same, for dispatches that each cover a part of the grid."""
+    return pipeline._replace(constants=(*pipeline.constants, (_IS_SLICED_ID, 1)), is_sliced=True)

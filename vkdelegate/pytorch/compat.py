@@ -11,7 +11,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from importlib import metadata
 from types import SimpleNamespace
@@ -232,6 +232,19 @@ def repaired_shapes() -> Iterator[None]:
     stride divides the image, and then holds a dynamic size to the example's answer."""
     with _patched(_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {}):
         yield
+
+
+def keeping_whole(overloads: Iterable[Any]) -> AbstractContextManager[object]:
+    """Keeps these composite operators from being decomposed in what is traced inside."""
+    can_keep = _find("torch._export.utils._is_preservable_cia_op")
+    keep = _find("torch._export.utils._special_op_to_preserve_cia")
+    override = _find("torch.export.exported_program._override_composite_implicit_decomp")
+    if not (can_keep and keep and override):
+        return nullcontext()
+    context: AbstractContextManager[object] = override(
+        dict.fromkeys(filter(can_keep, overloads), keep)
+    )
+    return context
 
 
 def _with_this_file(files: _Function) -> _Function:

@@ -38,6 +38,7 @@ def split_batched_product(s: Sketch) -> None:
 
 @case(tuning=UNSPLIT | {"cores": 1, "work_per_core_and_submission": 1e6})
 def product_in_several_submissions(s: Sketch) -> None:
+    """Other cases copy their inputs by the same shader, but not in slices."""
     x, weight = s.floats(300, 64), s.floats(264, 64)
     s.expect(s.call("aten.linear", s.input(x), s.weight(weight), None), x @ weight.T)
 

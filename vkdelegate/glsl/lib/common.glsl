@@ -12,9 +12,13 @@ const uint SUBGROUP_SIZE = 1;
 
 layout(local_size_x_id = 91) in;
 layout(constant_id = 92) const uint GROUP_SIZE = 128;
+// It adds a zero. NVIDIA's driver would otherwise reuse the code of a twin that ignores a dispatch's base.
+layout(constant_id = 98) const bool IS_SLICED = false;
 
 // Grids are two-dimensional only because an axis may stop at 65,535, and so may have spare groups.
-uint group_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+uint group_index() {
+    return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x + (IS_SLICED ? gl_WorkGroupID.z : 0);
+}
 
 uint invocation_index() {
 #ifdef SUBGROUPS

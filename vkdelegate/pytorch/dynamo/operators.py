@@ -6,11 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch._export.utils import _is_preservable_cia_op, _special_op_to_preserve_cia
-from torch.export.exported_program import _override_composite_implicit_decomp
 from torch.nn import functional as F
 
 from vkdelegate.ops import OPERATORS
+from vkdelegate.pytorch.compat import keeping_whole
 
 Tensor = torch.Tensor
 
@@ -19,10 +18,7 @@ _KEY_PADDING = 1  # the kind of mask whose shape is [batch, keys]
 
 def keeping_ours() -> AbstractContextManager[Any]:
     """Attention, `linear`, dequantizers and the like stay whole in what is traced inside."""
-    overloads = filter(None, map(_overload, OPERATORS))
-    kept = dict.fromkeys(filter(_is_preservable_cia_op, overloads), _special_op_to_preserve_cia)
-    context: AbstractContextManager[Any] = _override_composite_implicit_decomp(kept)
-    return context
+    return keeping_whole(filter(None, map(_overload, OPERATORS)))
 
 
 def _overload(name: str) -> Any:
