@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from exporting import Exported
 from harness import assert_matches, check, rand
 from language_models import (
     CONTEXT,
@@ -17,6 +18,8 @@ from language_models import (
 import vkdelegate
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.backend.operators import attend
+from vkdelegate.format.dtypes import DType
+from vkdelegate.format.graph import Role
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +84,15 @@ def test_other_architectures():
     ) as loaded:
         assert_continues_like(model, loaded, PROMPT, 4, tolerance=1e-2)
     assert model.config._attn_implementation == "sdpa"
+
+
+def test_fast_precision_keeps_its_cache_in_halves(monkeypatch):
+    monkeypatch.setenv("VKDELEGATE_FEATURES", "portable")
+    model = build("llama")
+    exported = Exported(vkdelegate.export_causal_lm(model, context=16, precision="fast"))
+    assert exported.held(Role.STATE)["cache0"].dtype is DType.FLOAT16
+    with exported.load() as loaded:
+        assert_continues_like(model, loaded, PROMPT, 2, tolerance=1e-2)
 
 
 def test_models_that_a_cache_would_get_wrong_are_refused():
