@@ -81,28 +81,35 @@ def measure(workload: Workload, folder: Path) -> dict[str, Any]:
 
 
 @cache
-def compiled_call(index: int) -> Callable[[], torch.Tensor]:
-    """Compiling takes minutes, so each workload has a worker process that keeps its result."""
-    torch.set_num_threads(1)
-    return peers.cuda_call(WORKLOADS[index], compiled=True)
+def cuda_calls(index: int) -> dict[str, Callable[[], torch.Tensor]]:
+    """Compiling takes minutes, so each model has a worker process that keeps its calls."""
+    workload = WORKLOADS[index]
+    calls = {"cuda_graph": peers.cuda_call(workload)}
+    if workload.is_a_kind_of_model:
+        calls["cuda_compiled"] = peers.cuda_call(workload, compiled=True)
+    return calls
 
 
 def compile_peer(index: int) -> None:
-    compiled_call(index)
+    torch.set_num_threads(1)
+    cuda_calls(index)
 
 
-def time_compiled(index: int, expected: Any) -> dict[str, float]:
-    return peers.time_cuda("cuda_compiled", compiled_call(index), expected)
+def time_cuda(index: int, expected: Any) -> dict[str, float]:
+    times: dict[str, float] = {}
+    for column, call in cuda_calls(index).items():
+        times |= peers.time_cuda(column, call, expected)
+    return times
 
 
 def measure_peers(index: int, folder: Path, compiler: Executor | None) -> dict[str, Any]:
     workload = WORKLOADS[index]
     expected, image, *_ = np.load(folder / "arrays.npz").values()
     timers: list[Callable[[], dict[str, Any]]] = []
-    if torch.cuda.is_available() and not workload.dynamic_shapes:
-        timers.append(lambda: peers.time_cuda("cuda_graph", peers.cuda_call(workload), expected))
     if compiler:
-        timers.append(lambda: compiler.submit(time_compiled, index, expected).result())
+        timers.append(lambda: compiler.submit(time_cuda, index, expected).result())
+    elif torch.cuda.is_available() and not workload.dynamic_shapes:
+        timers.append(partial(time_cuda, index, expected))
     times: dict[str, Any] = {}
     for timer in (*timers, partial(peers.time_ncnn, workload, folder, image, expected)):
         try:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-WARM_UP_SECONDS = 1.0  # an idle GPU clocks down, so warming up goes by time
+WARM_UP_SECONDS = 0.5  # an idle GPU clocks down, so warming up goes by time
 MEASURE_SECONDS = 0.3
 TOLERANCES = {"fp16": 1e-2, "fp32": 1e-4}  # of the relative error against fp32 eager
 

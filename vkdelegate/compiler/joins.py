@@ -121,10 +121,12 @@ class _Joiner:
         for position in self._readers[copy.part]:
             if position != copy.position:
                 is_later = position > self._writers[copy.part][-1] and self._steps[position]
-                redirected[position] = is_later and self._reading(position, copy.part, back)
-        if all(redirected.values()):
-            for position, reader in redirected.items():
-                self._steps[position][0] = reader
+                reader = self._reading(position, copy.part, back) if is_later else None
+                if reader is None:
+                    return
+                redirected[position] = reader
+        for position, reader in redirected.items():
+            self._steps[position][0] = reader
 
     def _reading(self, position: int, part: Storage, back: Chain) -> Step | None:
         reader = self._steps[position][0].copy()

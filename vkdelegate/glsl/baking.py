@@ -92,7 +92,8 @@ class _Baker:
             value = default[0] if default else op == Op.SPEC_CONSTANT_TRUE
             yield self._scalar(kind, identifier, self._given.get(identifier, value))
         elif op == Op.SPEC_CONSTANT_OP:
-            yield from self._define(*operands[:2], self._evaluate(operands[2], operands[3:]))
+            kind, identifier, operation = operands[:3]
+            yield from self._define(kind, identifier, self._evaluate(operation, operands[3:]))
         elif op in (Op.SPEC_CONSTANT_COMPOSITE, Op.CONSTANT_COMPOSITE):
             self._values[operands[1]] = tuple(self._values[part][0] for part in operands[2:])
             yield instruction(Op.CONSTANT_COMPOSITE, *operands)

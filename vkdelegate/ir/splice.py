@@ -68,7 +68,7 @@ def gated(sink: Chain, reader: Chain) -> Chain | None:
     """
     slot = reader.storages.index(sink.stored)
     code = _gated(sink.code, reader.code, slot)
-    return code and Chain(code, reader.storages[:slot] + reader.storages[slot + 1 :])
+    return Chain(code, reader.storages[:slot] + reader.storages[slot + 1 :]) if code else None
 
 
 @memoized

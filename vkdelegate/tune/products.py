@@ -152,7 +152,7 @@ class _Model:
         good = using & (self._times < 2 * self._best)
 
         def misfits(estimates: Floats) -> Floats:
-            return np.log((estimates + self._launch) / self._times)[good]
+            return np.asarray(np.log((estimates + self._launch) / self._times)[good])
 
         def loss(costs: Floats) -> float:
             estimates = costs @ self._multiples + self._fixed
@@ -171,7 +171,7 @@ class _Model:
         return best
 
     def _using(self, allowed: Sequence[ProductTile]) -> NDArray[np.bool_]:
-        return np.array([tile in allowed for tile in self._tiles])[self._tile_numbers]
+        return np.take([tile in allowed for tile in self._tiles], self._tile_numbers)
 
     def _excess(self, using: NDArray[np.bool_], estimates: Floats) -> float:
         ranked = np.where(using, estimates, np.inf)

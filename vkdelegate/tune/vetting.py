@@ -32,9 +32,7 @@ class Vetting:
         self.wrong: list[tuple[str, Any]] = []
 
     def try_tiles(self, candidates: Mapping[str, Sequence[Any]]) -> None:
-        runs = {}
-        for name, tiles in candidates.items():
-            runs |= self._runs(name, tiles)
+        runs = dict(pair for each in candidates.items() for pair in self._runs(*each).items())
         waiting = sorted(runs, key=lambda each: each[1] not in self.sound[each[0]])
         for start in range(0, len(waiting), _BATCH):
             batch = waiting[start : start + _BATCH]
