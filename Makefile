@@ -7,6 +7,7 @@ TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
 .PHONY: demo test drivers platforms fuzz soak conformance models examples lint format shaders runner check-install
+.PHONY: native test-native fuzz-native
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
@@ -49,7 +50,16 @@ format: ## mend what `make lint` can mend by itself
 shaders: ## compile the shaders whose sources changed
 	@$(TOOLS) --glslc python vkdelegate/glsl/build.py
 
-runner: ## build dist/vkdelegate, one executable for a device without Python
+native: ## build the C library, ExecuTorch's backend and vkdelegate-run into build/native
+	@$(TOOLS) --compiler --native python -m scripts.native release
+
+test-native: ## lint the C++, and test it under sanitizers; PYTEST_ARGS passes options on
+	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler --native --clang python -m scripts.native test $(PYTEST_ARGS)
+
+fuzz-native: ## fuzz the C++ reader for 20 minutes; FUZZ_ARGS passes options to libFuzzer
+	@$(TOOLS) --compiler --native --clang python -m scripts.native fuzz $(FUZZ_ARGS)
+
+runner: ## build dist/vkdelegate: the whole command, with its Python, in one executable
 	@$(PYTHON) scripts/build_runner.py
 
 check-install: ## install from a wheel and from a git URL, then export and run with each

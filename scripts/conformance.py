@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import importlib
 import itertools
 import json
@@ -21,6 +22,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -55,7 +57,8 @@ class Runner:
 
     _flow = SimpleNamespace(quantize=False)
 
-    def __init__(self) -> None:
+    def __init__(self, native: Path | None) -> None:
+        self._native = native
         self.outcomes: list[Outcome] = []
 
     def lower_and_run_model(
@@ -73,15 +76,18 @@ class Runner:
             self.outcomes.append(Outcome(NOT_EXPORTED, describe(error)))
             return
         try:
-            self.outcomes.append(lower_and_compare(program, inputs, expected))
+            self.outcomes.append(lower_and_compare(program, inputs, expected, self._native))
         except Exception as error:
             self.outcomes.append(Outcome(FAILED, describe(error)))
 
 
 def lower_and_compare(
-    program: torch.export.ExportedProgram, inputs: tuple[Any, ...], expected: Any
+    program: torch.export.ExportedProgram,
+    inputs: tuple[Any, ...],
+    expected: Any,
+    native: Path | None,
 ) -> Outcome:
-    partitioner = vkdelegate.VulkanPartitioner()
+    partitioner = vkdelegate.VulkanPartitioner(native=native is not None)
     lowered = to_edge_transform_and_lower(
         program,
         partitioner=[partitioner],
@@ -89,8 +95,13 @@ def lower_and_compare(
             _check_ir_validity=False
         ),  # as the suite's own runner does
     ).to_executorch()
-    with vkdelegate.load(bytes(lowered.buffer)) as model:
-        actual = model(*pytree.tree_map_only(torch.Tensor, torch.clone, inputs))
+    inputs = pytree.tree_map_only(torch.Tensor, torch.clone, inputs)
+    if native:  # the inputs that were changed come first among its results
+        actual = run_natively(native, bytes(lowered.buffer), inputs)
+        actual = actual[len(actual) - len(pytree.tree_leaves(expected)) :]
+    else:
+        with vkdelegate.load(bytes(lowered.buffer)) as model:
+            actual = model(*inputs)
     for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
         torch.testing.assert_close(got, wanted, rtol=TOLERANCE, atol=TOLERANCE, equal_nan=True)
 
@@ -101,6 +112,15 @@ def lower_and_compare(
     outside = {plan.operators[each.op_index].name for each in calls if isinstance(each, KernelCall)}
     reasons = partitioner.report.describe_refusals() if partitioner.report.refused else ""
     return Outcome(SPLIT, " ".join([*sorted(outside), *reasons.split()]))
+
+
+def run_natively(backend: Path, program: bytes, inputs: tuple[Any, ...]) -> Any:
+    """In ExecuTorch's runtime, where nothing but the C++ library registers our backend."""
+    from executorch.runtime import Runtime
+
+    ctypes.CDLL(str(backend.resolve()))
+    method = Runtime.get().load_program(program).load_method("forward")
+    return method.execute(pytree.tree_leaves(inputs))
 
 
 def describe(error: Exception) -> str:
@@ -130,9 +150,9 @@ def parameter_sets(test: Any) -> Iterator[dict[str, Any]]:
 
 
 @less_overhead()
-def run_test(name: str) -> list[Outcome]:
+def run_test(name: str, native: Path | None = None) -> list[Outcome]:
     file, _, function = name.partition("::")
-    test, runner = getattr(importlib.import_module(f"{SUITE}.{file}"), function), Runner()
+    test, runner = getattr(importlib.import_module(f"{SUITE}.{file}"), function), Runner(native)
     torch.manual_seed(zlib.crc32(name.encode()))
     for parameters in parameter_sets(test):
         with contextlib.suppress(unittest.SkipTest):  # the suite's own choice, for every backend
@@ -140,12 +160,13 @@ def run_test(name: str) -> list[Outcome]:
     return runner.outcomes
 
 
-def run_tests(names: list[str], jobs: int) -> Iterator[list[Outcome]]:
+def run_tests(names: list[str], jobs: int, native: Path | None) -> Iterator[list[Outcome]]:
+    run = partial(run_test, native=native)
     if jobs == 1:
-        yield from map(run_test, names)
+        yield from map(run, names)
         return
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
-        yield from pool.map(run_test, names)
+        yield from pool.map(run, names)
 
 
 def read_results(path: Path) -> dict[str, list[Outcome]]:
@@ -182,12 +203,15 @@ def main() -> int:
         "pattern", nargs="?", default="", help="a regular expression for FILE::TEST"
     )
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="run each Nth test")
+    parser.add_argument("--native", type=Path, help="run through this libvkdelegate_executorch")
     parser.add_argument("--results", type=Path, default=Path("build/conformance.jsonl"))
     parser.add_argument(
         "--resume", action="store_true", help="run only the tests that have not passed yet"
     )
     options = parser.parse_args()
     names = [name for name in find_tests() if re.search(options.pattern, name)]
+    names = names[:: max(options.every, 1)]
     if not names or options.jobs < 1:
         parser.error("--jobs must be positive" if names else f"no test matches {options.pattern!r}")
 
@@ -200,7 +224,7 @@ def main() -> int:
         if name not in results or any(each.status in (FAILED, SPLIT) for each in results[name])
     ]
     with path.open("a" if options.resume else "w") as file:
-        finished = zip(waiting, run_tests(waiting, options.jobs), strict=True)
+        finished = zip(waiting, run_tests(waiting, options.jobs, options.native), strict=True)
         for done, (name, outcomes) in enumerate(finished, 1):
             results[name] = outcomes
             print(json.dumps([name, outcomes]), file=file, flush=True)

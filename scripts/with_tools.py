@@ -29,6 +29,8 @@ def main() -> None:
     parser.add_argument("--validation", action="store_true", help="provide the validation layer")
     parser.add_argument("--compiler", action="store_true", help="provide a C++ compiler")
     parser.add_argument("--glslc", action="store_true", help="provide the shader compiler")
+    parser.add_argument("--native", action="store_true", help="provide what native/ builds with")
+    parser.add_argument("--clang", action="store_true", help="provide Clang, with its checkers")
     parser.add_argument("command", nargs=argparse.REMAINDER)
     options = parser.parse_args()
 
@@ -41,6 +43,10 @@ def main() -> None:
         install_from_debian("g++")
     if options.glslc:
         provide_glslc()
+    if options.native:
+        provide_native_tools()
+    if options.clang and not all(map(shutil.which, ["clang++", "clang-tidy", "clang-format"])):
+        install_from_debian("clang", "clang-tidy", "clang-format", "libclang-rt-dev")
     prepend("PATH", VENV / "bin")
     os.execvp(options.command[0], options.command)
 
@@ -92,6 +98,16 @@ def provide_glslc() -> None:
     # Debian 12's glslc cannot compile cooperative matrices, so it is never installed.
     if install_from_conda("shaderc"):
         prepend("PATH", PREFIX / "bin")
+
+
+def provide_native_tools() -> None:
+    # Debian 12's Vulkan headers and CMake are too old.
+    if install_from_conda("cmake", "ninja", "flatbuffers", "libvulkan-headers"):
+        prepend("PATH", PREFIX / "bin")
+    elif not all(map(shutil.which, ["cmake", "ninja", "flatc"])):
+        install_from_debian(
+            "cmake", "ninja-build", "flatbuffers-compiler", "libflatbuffers-dev", "libvulkan-dev"
+        )
 
 
 def device_kinds() -> set[str]:

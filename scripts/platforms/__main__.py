@@ -1,4 +1,4 @@
-"""Runs the stored files and the command on SwiftShader, on Windows and on Arm.
+"""Runs the stored files, the command and vkdelegate-run on SwiftShader, on Windows and on Arm.
 
 Windows is wine, and Arm is qemu; both compute on lavapipe. What they need is unpacked into
 .drivers, or into the folder that VKDELEGATE_DRIVERS names.
@@ -11,6 +11,7 @@ import subprocess
 import sys
 from time import perf_counter
 
+from scripts.platforms import runner
 from scripts.platforms.systems import SYSTEMS
 from scripts.with_tools import ROOT, say
 
@@ -19,6 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="make platforms", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SYSTEMS)}")
     parser.add_argument("--quick", action="store_true", help="a short check, on SwiftShader alone")
+    parser.add_argument("--native", action="store_true", help="try only vkdelegate-run")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="as in `vkdelegate check`")
     parser.add_argument("--pytest", nargs=argparse.REMAINDER, help="run tests on SwiftShader")
     options = parser.parse_args()
@@ -31,6 +33,10 @@ def main() -> None:
     for name in options.names or (["swiftshader"] if options.quick else SYSTEMS):
         start = perf_counter()
         is_quick = options.quick or name == "arm"  # the whole check would take qemu hours
+        if name in runner.CROSS_COMPILERS:
+            runner.try_on(name)
+        if options.native:
+            continue
         if _run(name, "scripts.platforms.trial", *["--quick"] * is_quick, *only):
             failed.append(name)
         say(f"{name} {'FAILED' if name in failed else 'passed'} in {perf_counter() - start:.0f} s")

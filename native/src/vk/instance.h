@@ -1,0 +1,32 @@
+// The Vulkan instance, and the choice among its devices.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "vk/api.h"
+#include "vk/physical.h"
+
+namespace vkd {
+
+class Instance {
+ public:
+  Instance();
+  ~Instance();
+  Instance(const Instance&) = delete;
+  Instance& operator=(const Instance&) = delete;
+
+  const InstanceApi& api() const { return api_; }
+
+  // The device with this index or with this in its name. Null leaves it to the environment.
+  PhysicalDevice choose(const char* selector) const;
+
+  // For a driver that is still at work, or that belongs to the parent process.
+  void abandon() { handle_ = VK_NULL_HANDLE; }
+
+ private:
+  InstanceApi api_;
+  VkInstance handle_ = VK_NULL_HANDLE;
+};
+
+}  // namespace vkd
