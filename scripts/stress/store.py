@@ -22,7 +22,8 @@ from vkdelegate.format.blob_layout import VERSION
 
 Inputs = tuple[Tensor, ...]
 _TOLERANCES = {"fp32": 1e-5, "fp16": 4e-3}
-_MAKERS: dict[str, Callable[[Path], None]] = {}
+_Maker = Callable[..., None]  # takes a path, and maybe options for the export
+_MAKERS: dict[str, _Maker] = {}
 
 
 class Wrap(nn.Module):
@@ -38,8 +39,9 @@ class Wrap(nn.Module):
         return self.function(self, *inputs)
 
 
-def stored(make: Callable[[Path], None]) -> None:
+def stored(make: _Maker) -> _Maker:
     _MAKERS[make.__name__] = make
+    return make
 
 
 def call_of(method: str, inputs: Inputs, outputs: Any) -> Call:
@@ -54,7 +56,7 @@ def store(path: Path, model: nn.Module, calls: Sequence[Inputs], **options: Any)
 
 
 @stored
-def convolutions(path: Path) -> None:
+def convolutions(path: Path, **options: Any) -> None:
     norm = nn.BatchNorm2d(8)
     nn.init.normal_(norm.get_buffer("running_mean"))
     model = nn.Sequential(
@@ -62,11 +64,11 @@ def convolutions(path: Path) -> None:
         *(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Upsample(scale_factor=2, mode="bilinear")),
         *(nn.GroupNorm(2, 8), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(32, 5)),
     )
-    store(path, model, [(torch.randn(1, 3, 12, 12),)])
+    store(path, model, [(torch.randn(1, 3, 12, 12),)], **options)
 
 
 @stored
-def dynamic_fp16(path: Path) -> None:
+def dynamic_fp16(path: Path, **options: Any) -> None:
     def encode(self: Any, tokens: Tensor) -> Tensor:
         x = self.norm(self.table(tokens))
         heads = self.project(x).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
@@ -76,11 +78,11 @@ def dynamic_fp16(path: Path) -> None:
     layers = {"table": nn.Embedding(20, 16), "norm": nn.LayerNorm(16), "project": nn.Linear(16, 48)}
     calls = [(torch.randint(20, shape),) for shape in ((2, 7), (1, 12))]
     shapes = (({0: Dim("batch", min=1, max=64), 1: Dim("length", max=64)},),)
-    store(path, Wrap(encode, **layers), calls, dynamic_shapes=shapes, precision="fp16")
+    store(path, Wrap(encode, **layers), calls, dynamic_shapes=shapes, precision="fp16", **options)
 
 
 @stored
-def state(path: Path) -> None:
+def state(path: Path, **options: Any) -> None:
     def write(self: Any, row: Tensor, position: Tensor) -> Tensor:
         self.cache.index_copy_(0, position, row)
         self.count.add_(1)
@@ -96,7 +98,7 @@ def state(path: Path) -> None:
         "forward": torch.export.export(copy.deepcopy(writer), rows[0]),
         "read": torch.export.export(copy.deepcopy(reader), ()),
     }
-    vkdelegate.export(methods, path)
+    vkdelegate.export(methods, path, **options)
     calls = [call_of("forward", inputs, writer(*inputs)) for inputs in rows]
     write_calls(path, [*calls, call_of("read", (), reader())], _TOLERANCES["fp32"])
 
@@ -142,13 +144,13 @@ def quantized(path: Path) -> None:
 
 
 @stored
-def causal(path: Path) -> None:
+def causal(path: Path, **options: Any) -> None:
     import transformers
 
     sizes = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).eval()
-    vkdelegate.export_causal_lm(model, path, context=16)
+    vkdelegate.export_causal_lm(model, path, context=16, **options)
     tokens, calls = torch.randint(24, (1, 4)), []
     for start, end in ((0, 3), (3, 4)):
         logits = model(tokens[:, :end]).logits[0, -1]
@@ -173,6 +175,26 @@ def executorch_vulkan(path: Path) -> None:
     edge = to_edge_transform_and_lower(program, partitioner=[VulkanPartitioner()])
     path.write_bytes(edge.to_executorch().buffer)
     write_calls(path, [call_of("forward", inputs, model(*inputs))], _TOLERANCES["fp32"])
+
+
+@stored
+def native_state(path: Path) -> None:
+    state(path, native=True)
+
+
+@stored
+def native_external_weights(path: Path) -> None:
+    convolutions(path, native=["baseline"], external_weights=True)
+
+
+@stored
+def native_dynamic_fp16(path: Path) -> None:
+    dynamic_fp16(path, native=["common"], native_sizes={"batch": [1, 2], "length": [7, 12]})
+
+
+@stored
+def native_causal(path: Path) -> None:
+    causal(path, native=["common"], native_sizes=[3])
 
 
 def main() -> None:

@@ -39,10 +39,13 @@ class Stored:
 
     def assert_answers(self, model: vkdelegate.Model) -> None:
         for call in self.calls:
-            for actual, expected in zip(call.run(model), call.outputs, strict=True):
-                assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-                scale = np.abs(expected).max() if expected.dtype.kind == "f" else 0
-                np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance * scale)
+            self.assert_outputs(call, call.run(model))
+
+    def assert_outputs(self, call: Call, outputs: Sequence[Any]) -> None:
+        for actual, expected in zip(outputs, call.outputs, strict=True):
+            assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+            scale = np.abs(expected).max() if expected.dtype.kind == "f" else 0
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance * scale)
 
 
 @cache
