@@ -31,7 +31,7 @@ function(vkdelegate_stand_alone target)
   if(MINGW)
     target_link_options(${target} PRIVATE -static)
   elseif(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-    target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc LINKER:--exclude-libs,ALL)
+    target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc)
   endif()
 endfunction()
 
@@ -60,6 +60,8 @@ add_library(vkdelegate::vkdelegate ALIAS vkdelegate)
 target_link_libraries(vkdelegate PRIVATE vkdelegate_core)
 target_include_directories(vkdelegate INTERFACE
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_options(vkdelegate PRIVATE
+  $<$<PLATFORM_ID:Linux,Android>:LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map>)
 vkdelegate_stand_alone(vkdelegate)
 
 add_executable(vkdelegate-run
