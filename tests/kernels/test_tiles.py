@@ -10,6 +10,7 @@ from harness import assert_matches, check, rand, record
 from torch.nn.functional import conv2d, linear, max_pool2d, scaled_dot_product_attention
 from torchao import quantization  # noqa: F401 (it defines the operators)
 
+from vkdelegate.compiler.targets import FAMILIES
 from vkdelegate.format import tuning
 from vkdelegate.format.target import Target
 from vkdelegate.format.tuning import AttentionTile, ProductTile, Tuning
@@ -17,8 +18,10 @@ from vkdelegate.kernels import attention, launch, tiles
 from vkdelegate.vk.device import open_device
 
 PORTABLE = {*tuning.LARGE_TILES, *tuning.MEDIUM_TILES, *tuning.SMALL_TILES, *tuning.UNSHARED_TILES}
+PORTABLE |= {tile for family in FAMILIES.values() for tile in family.tuning.portable_tiles}
+COOPERATIVE = {tile for family in FAMILIES.values() for tile in family.tuning.cooperative_tiles}
 CASES = [(False, *each) for each in enumerate(sorted(PORTABLE))]
-CASES += [(True, *each) for each in enumerate(Tuning.cooperative_tiles)]
+CASES += [(True, *each) for each in enumerate(sorted(COOPERATIVE))]
 
 
 @pytest.mark.parametrize(("half", "position", "tile"), CASES, ids=str)

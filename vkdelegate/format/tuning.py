@@ -189,7 +189,7 @@ class Tuning:
     # Rows.
     quads_when_crowded: int = 4  # of a norm's row, for each invocation, where rows fill the device
     quads_when_idle: int = 1
-    most_held_quads: int = 8  # of a norm's row, in each invocation's registers
+    most_held_quads: int = 8  # of a norm's row or of cached values, in an invocation's registers
     longest_serial_run: int = 128  # elements that an invocation reduces before a second pass pays
     least_transposed_side: int = 16  # for going through shared memory to pay
 
