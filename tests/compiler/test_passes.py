@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting import Wrap, assert_matches, export
 from harness import check, rand, record, to_array
 from torch import nn
 
@@ -87,6 +88,13 @@ def test_a_gate_folds_into_the_product_after_it(matrix_units, product):
     assert ".sourced" in kernels[-1]
 
 
+@pytest.mark.parametrize("run", [2, 3])
+def test_a_product_reads_a_source_whose_runs_are_no_multiple_of_four(matrix_units, run):
+    x, weight = rand(9, 8, run), rand(16, 8 * run)
+    kernels = check(lambda x: F.linear((x * x.amax(2, True)).flatten(1), weight), x, half=True)
+    assert ".sourced" in kernels[-1]
+
+
 def test_a_product_that_reads_a_source_reports_its_overflow(matrix_units):
     x, weight = rand(2, 3, 9, 16), rand(2, 3, 16, 8) / 100
     assert ".sourced" in check(lambda x: (x * x.amax(3, True)) @ weight, x, half=True)[-1]
@@ -115,6 +123,22 @@ def test_a_recurrent_step_is_one_dispatch_and_shares_its_stage(retune, kind, bat
     assert len(record(lambda x: layer(x)[0], [x]).compute_graph([to_array(x)]).stages) <= 54
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [lambda x: x.softmax(-1), lambda x: x.cumsum(-1), lambda x: x @ x[:8]],
+    ids=["softmax", "cumsum", "product"],
+)
+def test_any_kernel_can_combine_four_neighbouring_results(kernel):
+    x, bias = rand(9, 8), rand(2)
+
+    def network(x):
+        y = kernel(x)
+        return y[:, 0::4] * y[:, 3::4] + bias
+
+    check(network, x)
+    assert record(network, [x]).compute_graph([to_array(x)]).nodes[-1].step.sink.code.is_gated
+
+
 @pytest.mark.parametrize("teams", [False, True])
 @pytest.mark.parametrize(
     "layer",
@@ -141,6 +165,26 @@ def test_scaled_queries_and_two_biases_are_still_flash_attention():
     operands = [rand(6, 2, 9, 8) for _ in range(3)]
     kernels = check(windows, *operands, rand(2, 9, 9), rand(3, 1, 9, 9))
     assert [name for name in families(kernels) if name != "pointwise"] == ["attention"]
+
+
+def test_a_bias_may_widen_the_scores_of_attention():
+    def attention(query, key, value, bias):
+        return (query @ key.mT + bias).softmax(-1) @ value
+
+    check(attention, rand(9, 8).half(), rand(9, 8).half(), rand(9, 8), rand(9, 9), tolerance=2e-3)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [lambda x, y: x @ y.mT * 1e-4, lambda x, y: (x * 1e-4) @ y.mT],
+    ids=["scaled after", "scaled before"],
+)
+def test_flash_attention_narrows_no_query_that_is_too_large(matrix_units, scores):
+    model = Wrap(lambda _, query, key, value: scores(query, key).softmax(-1) @ value)
+    inputs = rand(2, 9, 32) * 1e5, rand(2, 9, 32) / 64, rand(2, 9, 32)
+    with pytest.warns(UserWarning, match="Kept in float32"):
+        exported = export(model, *inputs, precision="fp16")
+    assert_matches(exported, model, inputs, tolerance=1e-2)
 
 
 def test_a_bias_goes_to_the_product_before_it_and_not_to_the_norm_after():

@@ -99,6 +99,7 @@ def written_out_attention(
     """
     if not (
         query.is_float
+        and query.dtype is weights.dtype  # a bias may have widened the scores
         and all(bias.is_float for bias, _ in biases)
         and all(_same_batch(*pair) for pair in ((query, keys), (weights, value)))
         and keys.shape[-1] == weights.shape[-1]

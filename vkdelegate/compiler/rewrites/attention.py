@@ -37,19 +37,23 @@ def fuse_attention(matcher: Matcher, node: Node) -> list[Node] | None:
                 scores = x
                 scalings.insert(0, (number, _SCALINGS[op]))
             case op, (query, keys) if op in _PRODUCTS:
-                query, keys = (_unscaled(matcher, each, scalings) for each in (query, keys))
+                first = matcher.producer(matcher.viewed(scores))
+                assert first is not None
+                half, fast = node.half and first.half, node.fast and first.fast
+                query, keys = (_unscaled(matcher, each, half, scalings) for each in (query, keys))
                 found = query, keys, tuple(scalings), tuple(biases), is_safe
                 arguments = *node.args, *found, tuple(trail.views), tuple(trail.reductions)
-                return [replace(node, op="fused.attention", args=arguments)]
+                return [replace(node, op="fused.attention", args=arguments, half=half, fast=fast)]
             case _:
                 return None
 
 
-def _unscaled(matcher: Matcher, operand: Ref, scalings: list[Argument]) -> Ref:
-    """Scaling the scores takes no pass of its own."""
-    match matcher.call(operand):
-        case op, (Ref() as x, number) if op in _SCALINGS and matcher.is_number(number):
-            if matcher.value(x).dtype is matcher.value(operand).dtype is DType.FLOAT32:
+def _unscaled(matcher: Matcher, operand: Ref, half: bool, scalings: list[Argument]) -> Ref:
+    """Scaling the scores takes no pass of its own. But half may hold only the scaled operand."""
+    match matcher.producer(operand):
+        case Node(op, (Ref() as x, number)) as scaling if op in _SCALINGS:
+            are_float32 = matcher.value(x).dtype is matcher.value(operand).dtype is DType.FLOAT32
+            if are_float32 and matcher.is_number(number) and (scaling.half or not half):
                 scalings.append((number, _SCALINGS[op]))
                 return x
     return operand
