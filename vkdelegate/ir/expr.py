@@ -72,6 +72,12 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until it runs on the GPU")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Expr | int | float):
+            raise TypeError('compare expressions with call("equal", ...), or else with `is`')
+        return NotImplemented
+
+    __hash__ = object.__hash__  # no two share one, so dictionaries never compare them
     __radd__ = __add__
     __rmul__ = __mul__
 
