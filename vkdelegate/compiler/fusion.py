@@ -57,19 +57,11 @@ class _Fuser:
         if not step.sink or step.outputs or len(step.sink.code.instructions[-1].arguments) > 1:
             return False
         storage = step.sink.stored
-        if step.sink.code.is_gated:
-            return False
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
         readers, reads = self._readers[storage], self._reads[position]
-        # The work moves to its reader, so what it reads must stay unchanged until then.
         latest = max(readers)
-        if any(
-            step.reads_from(self._steps[written], each)
-            for each in reads
-            for writers in [self._writers[each]]
-            for written in writers[bisect(writers, position) : bisect(writers, latest)]
-        ):
+        if step.sink.code.is_gated or not self._can_wait(position, latest):
             return False
         if not is_dense(step.sink.shape, step.sink.code.target, storage):
             return False
@@ -79,6 +71,15 @@ class _Fuser:
             return False
         inlined = [self._inline(step.sink, storage, reader) for reader in sorted(readers)]
         return all(inlined)
+
+    def _can_wait(self, position: int, until: int) -> bool:
+        """Whether all that the step at `position` reads stays unchanged up to that at `until`."""
+        for storage in self._reads[position]:
+            writers = self._writers[storage]
+            for writer in writers[bisect(writers, position) : bisect(writers, until)]:
+                if self._steps[position].reads_from(self._steps[writer], storage):
+                    return False
+        return True
 
     def _is_better_absorbed(self, producer: Chain, storage: Storage, position: int) -> bool:
         """Whether this narrows a kernel's large result for a reader that takes it in pieces, as a

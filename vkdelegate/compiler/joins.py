@@ -115,20 +115,22 @@ class _Joiner:
 
     def _move_home(self, copy: _Placed) -> None:
         """Copies a part as soon as it is made, and has its other readers read it from there."""
-        step = self._steps[copy.position].pop(0)
-        self._steps[self._writers[copy.part][-1]].append(step)
+        made = self._writers[copy.part][-1]
+        self._steps[made].append(self._steps[copy.position].pop(0))
         back, redirected = _copy_back(copy, copy.part), {}
         for position in self._readers[copy.part]:
-            if position != copy.position:
-                is_later = position > self._writers[copy.part][-1] and self._steps[position]
-                reader = self._reading(position, copy.part, back) if is_later else None
-                if reader is None:
-                    return
-                redirected[position] = reader
+            if position == copy.position:
+                continue
+            if position <= made or not (reader := self._redirected(position, copy.part, back)):
+                return  # the part must exist for this reader, so the others may as well read it
+            redirected[position] = reader
         for position, reader in redirected.items():
             self._steps[position][0] = reader
 
-    def _reading(self, position: int, part: Storage, back: Chain) -> Step | None:
+    def _redirected(self, position: int, part: Storage, back: Chain) -> Step | None:
+        """The step at `position`, with `back` in place of its loads of the part."""
+        if not self._steps[position]:
+            return None
         reader = self._steps[position][0].copy()
         bound = [tensor.storage for tensor in (reader.inputs | reader.outputs).values()]
         if part in bound or part not in reader.reads() or _as_copy(position, reader):
