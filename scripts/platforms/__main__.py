@@ -15,11 +15,15 @@ from scripts.platforms import runner
 from scripts.platforms.systems import SYSTEMS
 from scripts.with_tools import ROOT, say
 
+_QUICK_CHECKS = ["conversion", "softmax", "pooling"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make platforms", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(SYSTEMS)}")
-    parser.add_argument("--quick", action="store_true", help="a short check, on SwiftShader alone")
+    parser.add_argument(
+        "--quick", action="store_true", help="few checks, by default on SwiftShader"
+    )
     parser.add_argument("--native", action="store_true", help="try only vkdelegate-run")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="as in `vkdelegate check`")
     parser.add_argument("--pytest", nargs=argparse.REMAINDER, help="run tests on SwiftShader")
@@ -29,7 +33,9 @@ def main() -> None:
     if options.pytest is not None:
         sys.exit(_run("swiftshader", "pytest", *options.pytest))
 
-    failed, only = [], ["--only", *options.only] if options.only else []
+    words = options.only or (_QUICK_CHECKS if options.quick else [])
+    only = ["--only", *words] if words else []
+    failed: list[str] = []
     for name in options.names or (["swiftshader"] if options.quick else SYSTEMS):
         start = perf_counter()
         is_quick = options.quick or name == "arm"  # the whole check would take qemu hours
@@ -37,9 +43,10 @@ def main() -> None:
             runner.try_on(name)
         if options.native:
             continue
-        if _run(name, "scripts.platforms.trial", *["--quick"] * is_quick, *only):
-            failed.append(name)
-        say(f"{name} {'FAILED' if name in failed else 'passed'} in {perf_counter() - start:.0f} s")
+        status = _run(name, "scripts.platforms.trial", *["--quick"] * is_quick, *only)
+        failed += [name] if status else []
+        verdict = f"FAILED with status {status}" if status else "passed"
+        say(f"{name} {verdict} in {perf_counter() - start:.0f} s")
     sys.exit(f"Failed on {', '.join(failed)}." if failed else 0)
 
 
@@ -47,7 +54,7 @@ def _run(name: str, module: str, *arguments: str) -> int:
     """Its output goes through a pipe, since Windows then encodes that in a narrow code page."""
     python, environment = SYSTEMS[name]()
     with subprocess.Popen(
-        [*python, "-u", "-m", module, *arguments],
+        [*python, "-u", "-X", "faulthandler", "-m", module, *arguments],
         env=environment,
         cwd=ROOT,
         stdin=subprocess.DEVNULL,

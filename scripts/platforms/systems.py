@@ -66,7 +66,8 @@ def arm() -> Python:
         _install(packages, "--no-deps")
     qemu = Tree("amd64", ["qemu-user"]).root / "usr/bin/qemu-aarch64"
     driver = tree.root / "usr/share/vulkan/icd.d/lvp_icd.json"
-    environment = _settings(driver) | {"PYTHONPATH": str(packages)}
+    # Under qemu, LLVM would take far longer to optimize a shader than to run it.
+    environment = _settings(driver) | {"PYTHONPATH": str(packages), "GALLIVM_PERF": "nopt"}
     return Python([str(qemu), *tree.command("python3")], environment)
 
 
