@@ -1,4 +1,4 @@
-"""libvkdelegate gives the bits that Python gives for the same target. `make test-native` runs this."""
+"""libvkdelegate gives the bits that Python gives for the same target."""
 
 import copy
 import json
