@@ -35,7 +35,8 @@ def test_product(request, retune, half, position, tile):
     b = rand(552, 136) if is_k_by_n else rand(136, 552)
     kernels = check(lambda a, b: a @ (b if is_k_by_n else b.t()), rand(137, 552), b, half=half)
     name = f"gemm_{'cooperative' if half else 'portable'} {usable[0].m}x{usable[0].n}x{usable[0].k}"
-    assert name + " split 2" * (splits - 1) in kernels
+    # A small tile adds up its own splits, in a variant of the shader.
+    assert name + " split 2" * (splits - 1) in [each.replace(".split", "") for each in kernels]
 
 
 @pytest.mark.parametrize(

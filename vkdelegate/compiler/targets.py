@@ -107,6 +107,7 @@ _XE = replace(
         ProductTile(32, 32, 128, 2, 2, 4),
     ),
     attention_tiles=(AttentionTile(8, 1, 2, widest_head=32),),
+    most_projected_rows=2,
     dot_tiles=SMALL_DOT_TILES,
     work_per_core_and_submission=2e9,
 )
@@ -187,7 +188,7 @@ FAMILIES = {
     # Iris Xe, Arc A-series and earlier.
     "xe": Family(
         (Pattern(Vendor.INTEL),),
-        replace(_XE, most_projected_rows=2),
+        _XE,
         _features(32, 8),
         subgroup_size=8,
         most_invocations=_ANY,
