@@ -20,8 +20,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 if(NOT MSVC)
   # Vulkan's structs are meant to be filled in part.
-  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
-    -ffunction-sections -fdata-sections)
+  add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+endif()
+if(NOT WIN32)  # MinGW's linker takes very long over many sections
+  add_compile_options(-ffunction-sections -fdata-sections)
   add_link_options($<IF:$<PLATFORM_ID:Darwin>,LINKER:-dead_strip,LINKER:--gc-sections>)
 endif()
 include(cmake/generate.cmake)
@@ -93,6 +95,7 @@ endif()
 if(VKDELEGATE_TESTS)
   add_subdirectory(examples)
   add_subdirectory(tests)
+  set_target_properties(example_c PROPERTIES LINKER_LANGUAGE CXX)  # for the sanitizers' runtime
 endif()
 
 if(VKDELEGATE_FUZZER)

@@ -53,7 +53,7 @@ class Handle {
         [store](std::string_view key) { return named_data(store, key); });
     delegate->prepare();
     inputs_.resize(delegate->example().inputs.size());
-    scratch_.resize(inputs_.size());
+    scratch_.resize(inputs_.size() + delegate->example().outputs.size());
     delegate_ = std::move(delegate);
   }
   ~Handle() {
@@ -71,8 +71,12 @@ class Handle {
       inputs_[at] = load_value(*arguments[at], scratch_[at]);
     const Span results = delegate_->run(inputs_);
     for (size_t at = 0; at < results.size(); ++at) {
-      const auto store = outputs[at].is_number ? store_number : store_tensor;
-      store(results[at], *arguments[inputs_.size() + at]);
+      const size_t place = inputs_.size() + at;
+      if (outputs[at].is_number) {
+        store_number(results[at], *arguments[place]);
+      } else {
+        store_tensor(results[at], *arguments[place], scratch_[place]);
+      }
     }
   }
 
@@ -80,7 +84,7 @@ class Handle {
   std::shared_ptr<Program> program_;
   std::unique_ptr<Delegate> delegate_;
   std::vector<vkd_tensor> inputs_;
-  std::vector<std::vector<uint8_t>> scratch_;
+  std::vector<std::vector<uint8_t>> scratch_;  // for each argument
 };
 
 et::Error reported(vkd_status status) {

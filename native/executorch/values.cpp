@@ -89,7 +89,7 @@ void store_number(const vkd_tensor& number, EValue& value) {
   }
 }
 
-void store_tensor(const vkd_tensor& tensor, EValue& value) {
+void store_tensor(const vkd_tensor& tensor, EValue& value, std::vector<uint8_t>& room) {
   if (!value.isTensor() || static_cast<int32_t>(value.toTensor().scalar_type()) != tensor.dtype) {
     damaged("it has no place for a delegate's result of ", describe(tensor));
   }
@@ -101,6 +101,10 @@ void store_tensor(const vkd_tensor& tensor, EValue& value) {
       target.nbytes() != tensor.bytes) {
     fail(VKD_ERROR_INPUT, "ExecuTorch planned no room for a result of ", describe(tensor),
          ". Export the model with a larger `max` in its `dynamic_shapes`.");
+  }
+  if (!target.const_data_ptr() || target.const_data_ptr() == room.data()) {
+    room.resize(tensor.bytes);
+    target.unsafeGetTensorImpl()->set_data(room.data());
   }
   uint8_t* elements = elements_of(target);
   const auto* source = static_cast<const uint8_t*>(tensor.data);

@@ -12,6 +12,9 @@ namespace vkd {
 vkd_tensor load_value(const executorch::runtime::EValue& value, std::vector<uint8_t>& scratch);
 
 void store_number(const vkd_tensor& number, executorch::runtime::EValue& value);
-void store_tensor(const vkd_tensor& tensor, executorch::runtime::EValue& value);
+
+// A result that has no memory, planned or set, is given `room`.
+void store_tensor(const vkd_tensor& tensor, executorch::runtime::EValue& value,
+                  std::vector<uint8_t>& room);
 
 }  // namespace vkd

@@ -189,6 +189,7 @@ void hang(const char* path) {
   faults().hangs = true;
   EXPECT(Caller(model).run() == VKD_ERROR_DEVICE_LOST);
   faults().hangs = false;
+  EXPECT(first_answer(opened(path)) == expected);
   const long objects = faults().objects;
   vkd_close(model);
   EXPECT(faults().objects == objects);

@@ -57,6 +57,7 @@ def try_on(platform: str) -> None:
         install_from_debian(package)
     built = native.build(
         f"native-{platform}",
+        CMAKE_BUILD_TYPE="MinSizeRel",
         CMAKE_SYSTEM_NAME=system,
         CMAKE_C_COMPILER=compiler.format("gcc"),
         CMAKE_CXX_COMPILER=compiler.format("g++"),

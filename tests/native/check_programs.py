@@ -31,7 +31,8 @@ def environment(tmp_path_factory):
     folder = tmp_path_factory.mktemp("native")
     # A driver that the loader unloads would leave its own globals behind as leaks.
     settings = {"VKDELEGATE_CACHE": str(folder), "VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING": "1"}
-    return os.environ | settings
+    leaks = f"suppressions={native.SOURCES / 'tests/leaks.txt'}:print_suppressions=0"
+    return os.environ | settings | {"LSAN_OPTIONS": leaks}
 
 
 @pytest.fixture
@@ -55,21 +56,29 @@ def test_the_runner_gives_the_stored_answers(name, environment, tmp_path):
     runner.assert_answers([RUNNER], name, tmp_path, environment | (layer if is_validating else {}))
 
 
-@pytest.mark.parametrize(
-    ("trial", "model", "timeout"),
-    [
-        ("faults", STATE, "600"),
-        ("faults", DYNAMIC, "600"),
-        ("damage", STATE, "600"),
-        ("threads", DYNAMIC, "600"),
-        ("repeat", DYNAMIC, "600"),
-        ("hang", DYNAMIC, "60"),
-    ],
-    ids=lambda value: getattr(value, "stem", value),
-)
-def test_the_library_under_stress(trial, model, timeout, run):
+@pytest.fixture
+def stress(run):
     loader = str(SANITIZED / "libfaulty_loader.so")
-    run(SANITIZED / "stress", trial, model, VKDELEGATE_LOADER=loader, VKDELEGATE_TIMEOUT=timeout)
+    return lambda *words: run(SANITIZED / "stress", *words, VKDELEGATE_LOADER=loader)
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    """A model without state, whose weight is packed as it loads."""
+    path = tmp_path_factory.mktemp("packed") / "model.pte"
+    layer, image = torch.nn.Conv2d(3, 4, 3), torch.zeros(1, 3, 5, 5)
+    vkdelegate.export(layer, image, path=path, native=["baseline"])
+    return path
+
+
+@pytest.mark.parametrize("trial", ["faults", "damage"])
+def test_a_model_with_state_under_stress(trial, stress):
+    stress(trial, STATE)
+
+
+@pytest.mark.parametrize("trial", ["faults", "threads", "repeat", "hang"])
+def test_a_model_with_packed_weights_under_stress(trial, stress, packed):
+    stress(trial, packed)
 
 
 def test_the_runner_is_small():

@@ -42,7 +42,7 @@ Instance::Instance() {
 }
 
 Instance::~Instance() {
-  if (handle_) api_.vkDestroyInstance(handle_, nullptr);
+  if (!is_abandoned_) api_.vkDestroyInstance(handle_, nullptr);
 }
 
 PhysicalDevice Instance::choose(const char* selector) const {

@@ -1,8 +1,7 @@
 // The Vulkan instance, and the choice among its devices.
 #pragma once
 
-#include <memory>
-#include <string>
+#include <atomic>
 
 #include "vk/api.h"
 #include "vk/physical.h"
@@ -21,12 +20,13 @@ class Instance {
   // The device with this index or with this in its name. Null leaves it to the environment.
   PhysicalDevice choose(const char* selector) const;
 
-  // For a driver that is still at work, or that belongs to the parent process.
-  void abandon() { handle_ = VK_NULL_HANDLE; }
+  // Keeps it for good: its driver is still at work, or belongs to the parent process.
+  void abandon() { is_abandoned_ = true; }
 
  private:
   InstanceApi api_;
   VkInstance handle_ = VK_NULL_HANDLE;
+  std::atomic<bool> is_abandoned_ = false;
 };
 
 }  // namespace vkd
