@@ -44,10 +44,10 @@ Array read_number(const std::string& word, const vkd_port& port) {
   char* end = nullptr;
   errno = 0;
   const bool is_real = port.dtype == VKD_FLOAT64 || port.dtype == VKD_FLOAT32;
-  const Array number =
-      port.dtype == VKD_FLOAT32 ? number_array(VKD_FLOAT32, std::strtof(word.c_str(), &end))
-      : is_real                 ? number_array(VKD_FLOAT64, std::strtod(word.c_str(), &end))
-                : number_array<int64_t>(VKD_INT64, std::strtoll(word.c_str(), &end, 10));
+  Array number = port.dtype == VKD_FLOAT32
+                     ? number_array(VKD_FLOAT32, std::strtof(word.c_str(), &end))
+                 : is_real ? number_array(VKD_FLOAT64, std::strtod(word.c_str(), &end))
+                           : number_array<int64_t>(VKD_INT64, std::strtoll(word.c_str(), &end, 10));
   if (word.empty() || *end || errno) {
     fail(VKD_ERROR_INPUT, "'", word, "' is not a .npy, .bin or .raw file, or a number that input '",
          port.name, "' takes.");

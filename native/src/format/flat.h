@@ -38,7 +38,7 @@ const auto& pick(const flatbuffers::Vector<T>* items, uint64_t index, const char
 
 template <typename T>
 Span<T> numbers(const flatbuffers::Vector<T>* items) {
-  if (all(items).size() == 0) return {};
+  if (all(items).empty()) return {};
   if (reinterpret_cast<uintptr_t>(items->Data()) % alignof(T)) damaged("a list is misaligned");
   return {items->data(), items->size()};
 }

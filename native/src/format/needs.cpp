@@ -22,7 +22,7 @@ bool holds(const DeviceReport& device, const stored::Condition& condition) {
     return std::any_of(patterns.begin(), patterns.end(),
                        [&](const stored::Pattern* each) { return matches(device, *each); });
   };
-  const bool applies = all(condition.when()).size() == 0 || matches_any(*condition.when());
+  const bool applies = all(condition.when()).empty() || matches_any(*condition.when());
   return !applies || matches_any(all(condition.needs()));
 }
 
