@@ -92,19 +92,38 @@ class Template(NamedTuple):
     holes: list[tuple[int, int]]  # a position and its column
     cells: NDArray[np.uint32]  # a row for each tape
 
+    @property
+    def byte_size(self) -> int:
+        return len(self.words) + 8 * len(self.holes) + self.cells.nbytes
+
 
 def templates(tapes: Sequence[bytes]) -> tuple[list[Template], list[tuple[int, int]]]:
     """With the template and the row of each tape.
 
     Few words depend on the sizes, and a model's layers repeat those, so a row is short.
     """
-    groups: dict[int, list[bytes]] = defaultdict(list)
-    indices: dict[int, int] = {}
-    variants = []
-    for tape in tapes:
-        variants.append((indices.setdefault(len(tape), len(indices)), len(groups[len(tape)])))
-        groups[len(tape)].append(tape)
-    return list(map(_template, groups.values())), variants
+    by_length: dict[int, list[int]] = defaultdict(list)
+    for index, tape in enumerate(tapes):
+        by_length[len(tape)].append(index)
+    found: list[Template] = []
+    variants = [(0, 0)] * len(tapes)
+    for indices in by_length.values():
+        waiting = iter(indices)
+        for template in _smallest([tapes[index] for index in indices]):
+            for row in range(len(template.cells)):
+                variants[next(waiting)] = len(found), row
+            found.append(template)
+    return found, variants
+
+
+def _smallest(tapes: list[bytes]) -> list[Template]:
+    """Tapes that are cut into submissions at other places share little, and may do better apart."""
+    whole = _template(tapes)
+    if whole.cells.nbytes <= len(whole.words):
+        return [whole]
+    middle = len(tapes) // 2
+    parts = _smallest(tapes[:middle]) + _smallest(tapes[middle:]) if middle else [whole]
+    return parts if sum(each.byte_size for each in parts) < whole.byte_size else [whole]
 
 
 def _template(tapes: list[bytes]) -> Template:
