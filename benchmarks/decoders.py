@@ -77,9 +77,10 @@ def round_weights(model: torch.nn.Module, scheme: str) -> None:
     from vkdelegate.backend import mxfp4, quantization
 
     for weight in model.parameters():
-        if weight.dim() == 2 and (matrix := quantization.quantize(weight.data, scheme)):
+        rows = weight.data.view(-1, weight.shape[-1])
+        if weight.dim() > 1 and (matrix := quantization.quantize(rows, scheme)):
             codes, scales = matrix.codes.tensor, matrix.scales.tensor
             if scheme == "mxfp4":
-                weight.data.copy_(mxfp4.decode(codes, scales))
+                rows.copy_(mxfp4.decode(codes, scales))
             else:
-                weight.data.copy_((codes.view(*scales.shape, -1) * scales[..., None]).flatten(1))
+                rows.copy_((codes.view(*scales.shape, -1) * scales[..., None]).flatten(1))

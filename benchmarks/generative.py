@@ -11,7 +11,7 @@ import os
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice
+from itertools import islice, pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from time import perf_counter
@@ -28,6 +28,7 @@ from benchmarks.timing import median_milliseconds, require_close
 from vkdelegate.api.inspector import Inspector
 
 _SAMPLING = {"temperature": 0.7, "top_p": 0.9, "seed": 0}
+_REFERENCE_PART = 512  # tokens. All at once, float32 scores would take tens of gigabytes.
 _ANSWERS = 5  # that are timed, after a first one
 _TOLERANCES = {"fp16": 1e-2, "fast": 5e-2}
 
@@ -50,10 +51,14 @@ def prepare(decoder: Decoder, stem: Path) -> None:
     if decoder.quantize:
         round_weights(model, decoder.quantize)
     tokens = torch.randint(decoder.vocabulary, (1, decoder.long_prompt + 1))
-    kept = torch.tensor(_checked_lengths(decoder), device=device) - 1
+    checked, cache, logits = _checked_lengths(decoder), None, []
+    ends = sorted({*checked, *range(0, decoder.long_prompt, _REFERENCE_PART)})
     with torch.no_grad():
-        logits = model(tokens.to(device), use_cache=False, logits_to_keep=kept).logits[0]
-    np.savez(stem, tokens=tokens.numpy(), logits=logits.cpu().numpy(), export_seconds=seconds)
+        for first, end in pairwise(ends):
+            part = model(tokens[:, first:end].to(device), past_key_values=cache, logits_to_keep=1)
+            cache = part.past_key_values
+            logits += [part.logits[0, 0].cpu().numpy()] * (end in checked)
+    np.savez(stem, tokens=tokens.numpy(), logits=logits, export_seconds=seconds)
 
 
 def check(decoder: Decoder, model: vkdelegate.Model, arrays: Any) -> float:
@@ -154,7 +159,7 @@ def main() -> None:
             rows.append(measure(decoder, stem, options.profile))
             rows[-1] |= measure_peers(decoder, stem) if options.peers else {}
             print(rows[-1], flush=True)
-        except (SystemExit, RuntimeError, vkdelegate.Error) as failure:
+        except (SystemExit, OSError, RuntimeError, vkdelegate.Error) as failure:
             print(f"{decoder.name} failed: {failure}", file=sys.stderr)
         results.save(options.json, "language", rows)
     if len(rows) < len(chosen):

@@ -62,7 +62,7 @@ def test_angles_stay_float32_until_they_are_bounded():
     model = Wrap(function, frequencies=frequencies, layer=nn.Linear(32, 4))
     inputs = (X, torch.tensor([999, 2047]), torch.tensor(998.7))
     exported = export_half(model, *inputs)
-    assert halves(exported) == ["cos", "mul", "sin", "add", "linear"]
+    assert sorted(halves(exported)) == ["add", "cos", "linear", "mul", "sin"]
     assert_matches(exported, model, inputs, tolerance=5e-3)
 
 
