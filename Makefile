@@ -6,14 +6,17 @@ DRIVER ?= auto
 TOOLS := $(PYTHON) scripts/with_tools.py
 GPU := $(TOOLS) --driver $(DRIVER)
 
-.PHONY: demo test drivers platforms fuzz soak conformance models examples lint format shaders runner check-install
+.PHONY: demo test test-models drivers platforms fuzz soak conformance models examples lint format shaders runner check-install
 .PHONY: native test-native fuzz-native
 
 demo: ## export a small model, run it, and compare it with PyTorch
 	@$(GPU) python examples/demo.py
 
 test: ## run the tests; PYTEST_ARGS passes options on
-	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler pytest -n 2 --dist worksteal $(PYTEST_ARGS)
+	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler pytest -n 2 --dist worksteal -m 'not whole_model' $(PYTEST_ARGS)
+
+test-models: ## run the tests that export whole models of transformers and diffusers
+	@$(MAKE) --no-print-directory test PYTEST_ARGS='-m whole_model $(PYTEST_ARGS)'
 
 conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a pattern, --jobs or --resume
 	@OMP_NUM_THREADS=1 $(GPU) python scripts/conformance.py $(CONFORMANCE_ARGS)

@@ -8,6 +8,8 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from exporting import Wrap, export
 from harness import assert_matches
 
+pytestmark = pytest.mark.whole_model
+
 SHARED = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
 
 

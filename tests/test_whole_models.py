@@ -9,6 +9,8 @@ from scripts.models.__main__ import passes
 from scripts.models.cases import CASES, build
 from scripts.models.compare import compare, export
 
+pytestmark = pytest.mark.whole_model
+
 
 @pytest.mark.parametrize(
     ("name", "precision"), [*((name, "fp32") for name in CASES), ("minilm", "fp16")]

@@ -74,6 +74,7 @@ def test_one_nan_among_the_logits_gives_no_token(llama):
             next(vkdelegate.generate(loaded, [5], 1))
 
 
+@pytest.mark.whole_model
 def test_other_architectures():
     model = build("gpt2")
     with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16)) as loaded:

@@ -40,6 +40,7 @@ def layout(model, context):
     return trial.cache_layout(copy_sharing_tensors(model), context)
 
 
+@pytest.mark.whole_model
 def test_longrope_is_right_on_both_sides_of_its_switch_and_across_it():
     model = with_longrope(9)
     frequencies = model.model.rotary_emb.inv_freq.clone()
@@ -56,6 +57,7 @@ def test_a_part_that_passes_the_switch_comes_first():
     assert list(parts(0, 600, 4096)) == [(0, 512), (472, 600)]
 
 
+@pytest.mark.whole_model
 def test_dynamic_rope_windows_and_a_vision_tower():
     ropes = {
         "full_attention": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},

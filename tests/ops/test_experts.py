@@ -66,6 +66,7 @@ def test_chosen_experts_beyond_a_binding(many_bindings, restrict, tokens):
     assert sum("chosen" in name for name in kernels) == 2
 
 
+@pytest.mark.whole_model
 @pytest.mark.parametrize("scheme", [None, "int8", "int4", "mxfp4"])
 def test_mixtral_is_one_delegate_and_continues_like_transformers(scheme):
     sizes = SIZES | {"num_hidden_layers": 1, "num_local_experts": 5}

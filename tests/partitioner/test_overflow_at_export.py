@@ -134,6 +134,7 @@ def test_a_list_on_the_instance_counts_and_does_not_stop_quantization():
     assert_matches(exported, model, (X,), tolerance=2e-2)
 
 
+@pytest.mark.whole_model
 def test_t5_needs_no_option():
     config = transformers.T5Config(
         vocab_size=32,
