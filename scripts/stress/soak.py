@@ -16,6 +16,7 @@ from itertools import cycle, product
 from pathlib import Path
 from random import Random
 from threading import Barrier
+from time import sleep
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,8 +44,17 @@ class Usage(NamedTuple):
             pages * os.sysconf("SC_PAGE_SIZE"),
             open_device().memory.used_bytes,
             sum(driver.objects.values()),
-            len(os.listdir("/proc/self/fd")),
+            _lasting_files(),
         )
+
+
+def _lasting_files() -> int:
+    """A driver writes its shader cache on a thread of its own, which holds a file for a moment."""
+    counts = []
+    for _ in range(5):
+        counts.append(len(os.listdir("/proc/self/fd")))
+        sleep(0.01)
+    return min(counts)
 
 
 def assert_flat(driver: Driver, step: Callable[[], object], warm_up: int, count: int) -> str:

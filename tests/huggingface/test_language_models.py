@@ -21,6 +21,8 @@ from vkdelegate.backend.operators import attend
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role
 
+pytestmark = pytest.mark.whole_model
+
 
 @pytest.fixture(scope="module")
 def llama():
@@ -74,7 +76,6 @@ def test_one_nan_among_the_logits_gives_no_token(llama):
             next(vkdelegate.generate(loaded, [5], 1))
 
 
-@pytest.mark.whole_model
 def test_other_architectures():
     model = build("gpt2")
     with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16)) as loaded:

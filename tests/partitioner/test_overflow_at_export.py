@@ -159,6 +159,7 @@ def test_t5_needs_no_option():
     assert_matches(exported, model, inputs, (inputs[0] + 9, inputs[1] * 2), tolerance=2e-2)
 
 
+@pytest.mark.whole_model
 def test_a_language_model_with_large_activations_generates_the_right_tokens():
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = transformers.LlamaConfig(
