@@ -11,7 +11,7 @@ from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import gemm, packed
 from vkdelegate.kernels.launch import power_of_two_above
-from vkdelegate.kernels.operands import is_half, multiplies_in_half
+from vkdelegate.kernels.operands import is_half, multiplies_in_half, room_for
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, project
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.scan import scan
@@ -53,11 +53,7 @@ def multiply(builder: Builder, x: Tensor, matrices: Matrix, count: int, choices:
     is_dense = matrices.format is matrices.codes.storage.dtype and matrices.codes.is_float
     may_round = is_half(matrices.codes) if is_dense else matrices.format is not DType.FLOAT4_E2M1
     half = may_round and multiplies_in_half(builder, x, matrices.codes)
-    a = builder.empty((1, *blocks.rows.shape, x.shape[2]), DType.FLOAT32)
-    if is_half(x):
-        a.storage.store_like(x.storage)
-    elif half:
-        a.storage.narrow()
+    a = room_for(builder, x, (1, *blocks.rows.shape, x.shape[2]), half)
     row, slots = blocks.rows.unsqueeze(2), x.shape[1]
     builder.write(a, builder.take(x, [row // slots, row % slots, Position(x.shape[2])]))
 

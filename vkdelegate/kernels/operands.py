@@ -23,16 +23,22 @@ def is_ready(tensor: Tensor, multiple: int, half: bool) -> bool:
     return tensor.has_aligned_rows(multiple) and (is_half(tensor) or not half)
 
 
+def room_for(builder: Builder, tensor: Tensor, shape: Shape, half: bool) -> Tensor:
+    """For a rearranged copy of `tensor`: float16 if that is, or if asked, and else float32."""
+    result = builder.empty(shape, DType.FLOAT32)
+    if is_half(tensor):
+        result.storage.store_like(tensor.storage)
+    elif half:
+        result.storage.narrow()
+    return result
+
+
 def with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, half: bool) -> Tensor:
     """`tensor` with contiguous rows, padded with zeros to a multiple, and in float16 if asked."""
     if is_ready(tensor, multiple, half):
         return tensor
     *outer, length = tensor.shape
-    result = builder.empty((*outer, round_up(length, multiple)), DType.FLOAT32)
-    if is_half(tensor):
-        result.storage.store_like(tensor.storage)
-    elif half:
-        result.storage.narrow()
+    result = room_for(builder, tensor, (*outer, round_up(length, multiple)), half)
     value: Expr = tensor
     if length % multiple:
         *indices, column = positions(result.shape)
