@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from harness import check
+from incoherent import map_copies
 
 import vkdelegate
 from scripts.stress import stored
@@ -13,7 +14,7 @@ from vkdelegate.cli import main
 from vkdelegate.format.device_report import Vendor
 from vkdelegate.format.target import Fragment
 from vkdelegate.vk import instance, memory, physical
-from vkdelegate.vk.api import ffi, lib, text, vk
+from vkdelegate.vk.api import lib, text, vk
 from vkdelegate.vk.device import open_device
 from vkdelegate.vk.physical import MemoryType
 
@@ -37,27 +38,7 @@ def pretend(monkeypatch):
 
 
 def test_memory_that_is_not_coherent(driver, pretend):
-    """The host gets a copy of its own, which only flushing and invalidating keep in step."""
-    mappings = {}
-
-    def map_a_copy(device, memory, offset, size, flags, pointer):
-        result = lib.vkMapMemory(device, memory, offset, size, flags, pointer)
-        mappings[memory] = ffi.cast("char*", pointer[0]), ffi.new("char[]", size)
-        pointer[0] = mappings[memory][1]
-        return result
-
-    def synchronize(direction):
-        def copy(device, count, span):
-            assert span.offset % 256 == span.size % 256 == 0
-            target, source = mappings[span.memory][::direction]
-            ffi.memmove(target + span.offset, source + span.offset, span.size)
-            return vk.VK_SUCCESS
-
-        return copy
-
-    driver.stand_ins["vkMapMemory"] = map_a_copy
-    driver.stand_ins["vkFlushMappedMemoryRanges"] = synchronize(1)
-    driver.stand_ins["vkInvalidateMappedMemoryRanges"] = synchronize(-1)
+    map_copies(driver)
     types = instance.choose_device().memory_types
     pretend(memory_types=tuple(each._replace(flags=each.flags & ~COHERENT) for each in types))
     with STATE.load() as model:

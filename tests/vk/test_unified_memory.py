@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from harness import check, rand
+from incoherent import map_copies
 
 import vkdelegate
 from scripts.stress import stored
 from scripts.stress.driver import intercepted
 from vkdelegate.vk import instance, memory
-from vkdelegate.vk.api import ffi, lib, vk
+from vkdelegate.vk.api import lib, vk
 from vkdelegate.vk.device import open_device
 from vkdelegate.vk.physical import MemoryType
 
@@ -83,26 +84,8 @@ def test_an_input_in_place_is_not_overwritten_or_handed_back(unified):
 
 
 def test_unified_memory_that_is_not_coherent(unified):
-    """The host gets a copy of its own, which only flushing and invalidating keep in step."""
-    (driver, _), mappings = unified(without=COHERENT), {}
-
-    def map_a_copy(device, memory, offset, size, flags, pointer):
-        result = lib.vkMapMemory(device, memory, offset, size, flags, pointer)
-        mappings[memory] = ffi.cast("char*", pointer[0]), ffi.new("char[]", size)
-        pointer[0] = mappings[memory][1]
-        return result
-
-    def synchronize(direction):
-        def copy(device, count, span):
-            ends = [each + span.offset for each in mappings[span.memory][::direction]]
-            ffi.memmove(*ends, span.size)
-            return vk.VK_SUCCESS
-
-        return copy
-
-    driver.stand_ins["vkMapMemory"] = map_a_copy
-    driver.stand_ins["vkFlushMappedMemoryRanges"] = synchronize(1)
-    driver.stand_ins["vkInvalidateMappedMemoryRanges"] = synchronize(-1)
+    driver, _ = unified(without=COHERENT)
+    map_copies(driver)
     with STATE.load() as model:
         first = STATE.calls[0].inputs
         STATE.assert_answers(model)
