@@ -81,3 +81,9 @@ def test_an_ordinary_step_is_one_call(model):
     with Inspector(model).watching() as calls:
         rest = list(tokens)
     assert len(calls) == 3 + rest.count(0) < 6  # only a 0 may stand for NaN
+
+
+def test_inputs_for_a_model_that_takes_none_are_refused(model):
+    assert answer(model, inputs={}) == answer(model)
+    with pytest.raises(vkdelegate.InputError, match="must hold nothing"):
+        answer(model, inputs={"pixel_values": np.ones(3)})

@@ -1,4 +1,4 @@
-"""Generates tokens with a program that `export_causal_lm` made."""
+"""Generates tokens with a program that `export_causal_lm` or `export_seq2seq_lm` made."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vkdelegate.api.encoding import encoder_call
 from vkdelegate.api.model import Model
 from vkdelegate.api.sampler import Sampler
 from vkdelegate.api.signature import TensorInput
@@ -36,6 +37,7 @@ def generate(
     prompt: ArrayLike,
     max_tokens: int,
     *,
+    inputs: Mapping[str, ArrayLike] | None = None,
     stop: int | Iterable[int] | None = (),
     temperature: float = 0.0,
     top_k: int | None = None,
@@ -49,9 +51,11 @@ def generate(
     As in transformers, the penalty comes first, and then temperature, top_k, top_p and min_p.
 
     Args:
-        model: A loaded program from `export_causal_lm`.
-        prompt: Token ids, of shape [n] or [1, n].
+        model: A loaded program from `export_causal_lm` or `export_seq2seq_lm`.
+        prompt: Token ids, of shape [n] or [1, n]. After an encoder, the decoder's first tokens.
         max_tokens: The most tokens to yield.
+        inputs: What the model reads before the prompt, by transformers' names, such as an
+            encoder's `input_ids` or `input_features`.
         stop: The tokens that end the answer. They are not yielded.
         temperature: 0 takes the likeliest token. More samples.
         top_k: Samples among this many likeliest tokens, and any that tie with the last. 0 is all.
@@ -71,7 +75,21 @@ def generate(
     is_greedy = not settings.temperature and settings.repetition_penalty == 1
     choose = _greedy(model) if is_greedy else _sampling(model, settings, seed)
     switch = int(model.method("switch")()) if "switch" in model.methods else None
-    return _stream(model, tokens, context, switch, int(max_tokens), stops, choose)
+    begin = _beginning(model, inputs, len(tokens), min(int(max_tokens), context + 1))
+    return _stream(model, tokens, context, switch, int(max_tokens), stops, choose, begin)
+
+
+def _beginning(model: Model, inputs: Any, length: int, max_tokens: int) -> Callable[[], None]:
+    """What comes before a prompt of this length."""
+    encode = encoder_call(model, inputs)
+
+    def begin() -> None:
+        if encode:
+            encode()
+        if "expect" in model.methods:  # some tokens are forced or barred first or last
+            model.method("expect")(np.array([length, length + max_tokens], np.int64))
+
+    return begin
 
 
 def _settings(
@@ -136,9 +154,11 @@ def _stream(
     max_tokens: int,
     stops: set[int],
     choose: _Chooser,
+    begin: Callable[[], None],
 ) -> Iterator[int]:
     owner = _owners[model._loaded] = object()
     known = 0
+    begin()
     for _ in range(max_tokens):
         if _owners[model._loaded] is not owner:
             raise InputError(
@@ -191,7 +211,9 @@ def _context(model: Model) -> int:
         match model.method("forward")._method.signature.inputs:
             case [TensorInput(bounds=(_, (_, context))), TensorInput(shape=(1,))]:
                 return context
-    raise InputError("generate takes a loaded model that vkdelegate.export_causal_lm made.")
+    raise InputError(
+        "generate takes a loaded model that vkdelegate.export_causal_lm made, or export_seq2seq_lm."
+    )
 
 
 def _prompt_tokens(prompt: Any) -> list[int]:
