@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vkdelegate.api.loaded_file import LoadedFile
@@ -86,6 +86,11 @@ class Model:
     def methods(self) -> tuple[str, ...]:
         """The names of all the program's methods."""
         return tuple(self._loaded.file.methods)
+
+    @property
+    def files(self) -> Mapping[str, bytes]:
+        """What the program carries beside the model, by name, such as its tokenizer."""
+        return self._loaded.file.files
 
     @only_our_errors("loading a method")
     def method(self, name: str) -> Model:

@@ -6,11 +6,12 @@ import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from vkdelegate.api.signature import CheckedMethod
 from vkdelegate.errors import Error, FormatError, InputError
-from vkdelegate.format import blob, bundle, pte, pte_reader, size_checks
+from vkdelegate.format import attachments, blob, bundle, pte, pte_reader, size_checks
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.source import PathOrBytes, Source
 from vkdelegate.importer import wire
@@ -65,6 +66,10 @@ class ModelFile:
         self._joined: dict[str, Part] = {}
         for method in list(self.methods.values()):
             self._join(method)
+
+    @cached_property
+    def files(self) -> attachments.Attachments:
+        return attachments.Attachments(self.source, self.named_data)
 
     def method(self, name: str | None) -> pte.Method:
         """The method of this name; for None, `forward` or else the only one that computes."""

@@ -1,4 +1,4 @@
-"""Show a file's methods, operators, weights, memory and native code. It needs no GPU.
+"""Show a file's methods, operators, weights, memory and what it carries. It needs no GPU.
 
 examples:
   vkdelegate inspect model.pte
@@ -38,14 +38,16 @@ def execute(options: argparse.Namespace) -> None:
     reports = [_report(file, method) | _native(method, libraries) for method in methods]
     native = [{"targets": each.targets, "bytes": each.byte_size} for each in libraries]
     if options.json:
-        print(
-            json.dumps({"file": file.source.name, "native": native, "methods": reports}, indent=2)
-        )
+        whole = {"file": file.source.name, "native": native, "files": file.files.sizes}
+        print(json.dumps(whole | {"methods": reports}, indent=2))
         return
     cases = "" if file.test_cases is None else f", bundled with {len(file.test_cases)} test cases"
     print(plain(f"{file.source.name}: {byte_size(len(file.source.data))}{cases}"))
     for each in libraries:
         print(f"Native code: {byte_size(each.byte_size)}, for {', '.join(each.targets)}")
+    if file.files:
+        print()
+        print_table(("carries", "size"), [(n, byte_size(s)) for n, s in file.files.sizes.items()])
     for report in reports:
         _print(report)
 

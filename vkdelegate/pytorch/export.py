@@ -22,6 +22,7 @@ from vkdelegate.backend.input_sizes import InputSizes
 from vkdelegate.backend.native.choices import Native, NativeSizes
 from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import Error, ExportError, only_our_errors
+from vkdelegate.format import attachments
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.partitioner.kept_modules import mark_kept_modules
 from vkdelegate.partitioner.partitioner import UNCHECKED_SIZES
@@ -48,6 +49,7 @@ def export(
     external_weights: bool = False,
     native: Native = False,
     native_sizes: NativeSizes = None,
+    files: Mapping[str, bytes] | None = None,
     **unknown: Any,
 ) -> bytes | None:
     """Exports a model for Vulkan. Writes the .pte to `path`, or returns it if there is none.
@@ -60,12 +62,14 @@ def export(
         precision, quantize, keep_fp32, allow, block: As for `VulkanPartitioner`.
         native, native_sizes: The same. With native=True, the file runs without Python.
         external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
+        files: What else the .pte carries, by name, such as a tokenizer. See `Model.files`.
     """
     if unknown:
         raise ExportError(f"Unknown option {next(iter(unknown))!r}. See help(vkdelegate.export).")
     if isinstance(inputs, str | os.PathLike) and path is None:
         inputs, path = None, inputs
     target = check_path(path, external_weights)
+    packed = None if files is None else attachments.pack(files)
     partitioner = VulkanPartitioner(
         precision=precision,
         quantize=quantize,
@@ -93,7 +97,7 @@ def export(
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's, to itself
         warnings.filterwarnings("ignore", UNCHECKED_SIZES)  # `_lower` sees to those
-        program, is_training = _lower(methods, partitioner)
+        program, is_training = _lower(methods, partitioner, packed)
     if partitioner.report.refused and allow is None and not block:
         warnings.warn(
             (f"{runnable.CALL_EVAL} " if is_training else "")
@@ -191,7 +195,9 @@ def trace(
 
 @compat.less_overhead()
 @compat.repaired_shapes()
-def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) -> tuple[Any, bool]:
+def _lower(
+    methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner, packed_files: bytes | None
+) -> tuple[Any, bool]:
     """ExecuTorch's program, and whether it has calls that only training makes."""
     # The IR checks reject operators outside Core ATen that the GPU runs well.
     checks = EdgeCompileConfig(_check_ir_validity=False)
@@ -206,6 +212,8 @@ def _lower(methods: dict[str, ExportedProgram], partitioner: VulkanPartitioner) 
             runnable.check_kernels(program, partitioner.report, partitioner._selects)
             is_training |= any(map(runnable.is_for_training, runnable.cpu_calls(program)))
             _keep_sizes_without_a_delegate(edge, name)
+        if packed_files is not None:
+            edge._named_data_store.add_named_data(attachments.key(packed_files), packed_files)
         return planning.to_executorch(edge, bool(partitioner.report.refused)), is_training
     except (Error, Warning):
         raise
