@@ -25,7 +25,15 @@ def attend(
     start: Tensor,
     scale: float,
     window: int | None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    slots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
+    require(
+        all(each is None for each in (softcap, sinks, bias, slots)),
+        "capped scores, sinks, a bias and slots have no kernel",
+    )
     require(
         query.rank == 4 and cache.rank == 5 and query.numel and cache.numel,
         "it takes [batch, head, position, width], and a cache of five dimensions",
