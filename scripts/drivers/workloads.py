@@ -167,6 +167,7 @@ _FAST, _ALL = ("fp16", "fast"), ("fp16", "fp32", "fast")
 WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "MiniLM": (partial(encoder_block, tokens=128, width=384, head=32), _HALF),
     "BERT": (partial(encoder_block, tokens=512, width=768, head=64), _ALL),
+    "BERT token": (partial(encoder_block, tokens=1, width=768, head=64), _HALF),
     "Llama-1B int4 prompt": (
         partial(decoder_block, tokens=512, width=2048, head=64, bits=4),
         _FAST,

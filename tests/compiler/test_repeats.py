@@ -22,8 +22,8 @@ def test_repeated_layers_are_lowered_once(half, monkeypatch):
         return x
 
     check(network, rand(8, 16), half=half)
-    # With `half`, only the first layer reads float32.
-    assert lowered.count("aten.linear") == 1 + half
+    # Only the first layer has no norm before it.
+    assert lowered.count("aten.linear") == lowered.count("fused.from_sources") == 1
     assert lowered.count("aten.native_layer_norm") == 1
 
 

@@ -8,6 +8,7 @@
 //   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
 //   CHOSEN        which of several matrices, one below the other, the row takes; each row then has
 //                 workgroups of its own
+//   STANDARDIZED  a layer norm's gain; a third part is its bias
 // The sink is row by N.
 #include "lib/common.glsl"
 
@@ -24,7 +25,7 @@ INPUT(1, scales)
 #include "chain/chain.glsl"
 #include "packed/codes.glsl"
 
-const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3;
+const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3, STANDARDIZED = 4;
 layout(constant_id = 0) const uint MODE = PLAIN;
 layout(constant_id = 1) const uint ROWS = 1;   // at a time; at most four
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
@@ -36,7 +37,7 @@ Partial combine(Partial a, Partial b) { return a + b; }
 
 #include "lib/team.glsl"
 
-const uint CHUNK = 128 / CODE_BITS, QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : 2;
+const uint CHUNK = 128 / CODE_BITS, QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : MODE == STANDARDIZED ? 3 : 2;
 const bool SHARES_SECOND = MODE == NORMALIZED || MODE == BLOCK_SCALED;
 const uint SLAB_CHUNKS = TEAM_SIZE * TURNS, SLAB_QUADS = SLAB_CHUNKS * QUADS;
 const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts
@@ -49,6 +50,7 @@ shared float e2m1_values[16];
 uvec4 chunks[TURNS * 4];
 vec2 groups[TURNS * 4];  // each chunk's scale and zero
 vec4 sums[ROWS], products[ROWS], squares;  // products are those of one chunk, before its scale
+vec4 means, inverse_deviations;  // of each row, for a layer norm
 
 vec2 load_group(uint column, uint chunk) {
     if (SCALE_GROUP == 0) return vec2(1, 0);
@@ -68,6 +70,23 @@ void fetch_weights(uint first_chunk, uint matrix, uint first_column) {
     }
 }
 
+// For each row, the mean of its values less `centres`, or of the squares of those.
+vec4 row_means(uint first_row, vec4 centres, bool squared) {
+    vec4 totals = vec4(0);
+    for (uint depth = invocation_index() * 4; depth < p.k; depth += GROUP_SIZE * 4) {
+        [[unroll]] for (uint row = 0; row < ROWS; row++) {
+            vec4 values = fetch4(min(first_row + row, p.rows - 1) * PARTS, depth, p.k, 0) - centres[row];
+            totals[row] += dot(values, squared ? values : vec4(1));
+        }
+    }
+    barrier();
+    partials[invocation_index()] = totals;
+    barrier();
+    totals = vec4(0);
+    for (uint team = 0; team < TEAMS; team++) totals += partials[team * TEAM_SIZE + team_member()];
+    return team_reduce(totals) / float(p.k);
+}
+
 void share_slab(uint first_chunk, uint first_row) {
     barrier();
     [[unroll]] for (uint first = 0; first < ROWS * SLAB_QUADS; first += GROUP_SIZE) {
@@ -75,6 +94,11 @@ void share_slab(uint first_chunk, uint first_row) {
         uint row = min(first_row + at / SLAB_QUADS, p.rows - 1) * PARTS;
         uint depth = min(first_chunk * CHUNK + at % SLAB_QUADS * 4, p.k - 4);
         vec4 values = fetch4(row, depth, p.k, 0), second = SHARES_SECOND ? fetch4(row + 1, depth, p.k, 0) : vec4(0);
+        if (MODE == STANDARDIZED) {
+            uint which = min(at / SLAB_QUADS, ROWS - 1);
+            values = (values - means[which]) * inverse_deviations[which];
+            values = fma(values, fetch4(row + 1, depth, p.k, 0), fetch4(row + 2, depth, p.k, 0));
+        }
         if (first + GROUP_SIZE > ROWS * SLAB_QUADS && at >= ROWS * SLAB_QUADS) break;
         slab[place] = values;
         if (SHARES_SECOND) second_parts[place] = MODE == NORMALIZED ? dot(second, second) : second.x;
@@ -143,6 +167,10 @@ void run() {
         [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] = vec4(0);
         for (uint first = 0; first < p.k / CHUNK; first += SLAB_CHUNKS) {
             fetch_weights(first, matrix, column);
+            if (MODE == STANDARDIZED && first == 0) {  // while the first weights are on their way
+                means = row_means(first_row, vec4(0), false);
+                inverse_deviations = inversesqrt(row_means(first_row, means, true) + p.epsilon);
+            }
             share_slab(first, first_row);
             [[unroll]] for (uint turn = 0; turn < TURNS; turn++) {
                 multiply_chunks(turn, first + turn * TEAM_SIZE + team_member() < p.k / CHUNK);

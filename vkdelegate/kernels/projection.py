@@ -23,19 +23,22 @@ from vkdelegate.kernels.launch import (
 
 MOST_ROWS = 4  # that one pass over the weights serves
 _MOST_CODES = 1 << 31  # in one binding, since shaders count them in 32 bits
-_BUFFERS_FOR_TWO_PARTS = 5
+_OWN_BUFFERS = 3  # weights, scales and the result
 
 
 class Mode(IntEnum):
-    """What the second part of a row means. See glsl/projection.comp."""
+    """What the later parts of a row mean. See glsl/projection.comp."""
 
     PLAIN = 0
     NORMALIZED = 1
     BLOCK_SCALED = 2
     CHOSEN = 3
+    STANDARDIZED = 4
 
 
-_LABELS = {Mode.NORMALIZED: " normalized", Mode.CHOSEN: " chosen"}
+_LABELS = {
+    mode: f" {mode.name.lower()}" for mode in (Mode.NORMALIZED, Mode.CHOSEN, Mode.STANDARDIZED)
+}
 
 
 @dataclass(frozen=True)
@@ -95,15 +98,16 @@ def project(
     matrix: Matrix,
     result: Tensor,
     mode: Mode = Mode.PLAIN,
-    second_part: Expr | None = None,
+    *later_parts: Expr,
     epsilon: float = 0.0,
 ) -> None:
     """`result = rows @ matrix.T`. The rows are [M, 1, ...], and K spans all later dimensions."""
-    if second_part is not None:
-        rows = where(Position(2, 1, len(rows.shape)) < 1, rows, second_part)
-        if builder.features.max_buffers < _BUFFERS_FOR_TWO_PARTS:
-            rows = builder.compute(rows, DType.FLOAT32, order=range(len(rows.shape)))
-    whole = builder.source(rows, rows.shape, 2, reserved=3)
+    parts = 1 + len(later_parts)
+    for at, later in enumerate(later_parts, 1):
+        rows = where(Position(parts, 1, len(rows.shape)) < at, rows, later)
+    if later_parts and builder.features.max_buffers < _OWN_BUFFERS + parts:
+        rows = builder.compute(rows, DType.FLOAT32, order=range(len(rows.shape)))
+    whole = builder.source(rows, rows.shape, 2, reserved=_OWN_BUFFERS)
     for part, columns in matrix.pieces(builder, result):
         teams, codes = ceil_div(columns.shape[1], 4), part.codes
         for source, sink in builder.pieces(1, whole, sink_into(columns, 1)):

@@ -7,13 +7,13 @@ lowered as usual, and when nothing else reads its result, its steps are dead and
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Position, as_float, positions, where
+from vkdelegate.ir.expr import Expr, Position, as_expr, as_float, positions, where
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Tensor
 from vkdelegate.kernels import mxfp4, packed
 from vkdelegate.kernels.operands import multiplies_in_half, stacked
@@ -30,6 +30,7 @@ READERS = frozenset(  # their lowerings take the keyword `origins`
 SOURCES = frozenset(
     {
         "fused.rms_norm",
+        "aten.native_layer_norm",
         "aten._to_copy",
         "torchao.dequantize_affine",
         "quantized_decomposed.dequantize_per_tensor",
@@ -44,12 +45,17 @@ _CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT4)
 
 @dataclass(frozen=True)
 class Normalized:
-    """`result` is `x` over the root mean square of each row, times `gain`."""
+    """`result` is `x` over the root mean square of each row, times `gain`.
+
+    A layer norm is `centred`: it takes each row's mean away first, and may add a `bias` last.
+    """
 
     result: Tensor
     x: Tensor
     gain: Tensor | None
     epsilon: float
+    centred: bool = False
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -97,6 +103,10 @@ def _origin(
             x.rank and result.shape == x.shape and (gain is None or gain.shape == x.shape[-1:])
         )
         return Normalized(result, x, gain, epsilon) if is_plain else None
+    if op == "aten.native_layer_norm":
+        shape, gain, bias, epsilon = rest
+        is_plain = len(shape) == 1 and result.shape == x.shape
+        return Normalized(result, x, gain, epsilon, True, bias) if is_plain else None
     if x.rank != 2:
         return None
     if op == "vkdelegate.dequantize_mxfp4":
@@ -166,8 +176,13 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
     if norm:
         result = builder.empty((count, b.shape[1]), DType.FLOAT32)
         x = builder.reshape(norm.x, shape).unsqueeze(1)
-        rows = x if norm.gain is None else x * norm.gain
-        project(builder, rows, matrix, result, Mode.NORMALIZED, x, norm.epsilon)
+        if norm.centred:
+            gain = as_expr(1.0) if norm.gain is None else norm.gain
+            bias = as_expr(0.0) if norm.bias is None else norm.bias
+            project(builder, x, matrix, result, Mode.STANDARDIZED, gain, bias, epsilon=norm.epsilon)
+        else:
+            rows = x if norm.gain is None else x * norm.gain
+            project(builder, rows, matrix, result, Mode.NORMALIZED, x, epsilon=norm.epsilon)
     elif matrix.format is DType.FLOAT4_E2M1:
         result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix, DType.FLOAT32)
     else:
@@ -222,7 +237,7 @@ def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized 
         return None
     picked = builder.reshape(x, (x.numel // width, width))
     picked = picked.narrow(0, rows.offset // width, rows.numel // width)
-    return Normalized(rows, picked, origin.gain, origin.epsilon)
+    return replace(origin, result=rows, x=picked)
 
 
 def as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Tensor | None]:

@@ -7,6 +7,7 @@ import numpy as np
 from vkdelegate.check import answers
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.check.table import case
+from vkdelegate.format.dtypes import DType
 
 UNSPLIT = {"splits": (1,)}
 SELF_FINISHING = {"splits": (3,), "largest_self_finishing_tile": 128 * 128}
@@ -66,6 +67,15 @@ def normalized_projection(s: Sketch) -> None:
     x, gain, weight = s.floats(1, 1152), s.floats(1152), s.floats(70, 1152)
     unit = s.call("aten.rms_norm", s.input(x), (1152,), s.weight(gain), 1e-5)
     expected = answers.rms_normalized(x, 1e-5) * gain @ weight.T
+    s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
+
+
+@case(half=True)
+def standardized_projection(s: Sketch) -> None:
+    x, (gain, bias), weight = s.floats(3, 1152) + 2, s.floats(2, 1152), s.floats(70, 1152)
+    operands = s.input(x), (1152,), s.weight(gain), s.weight(bias), 1e-5
+    unit, *_ = s.call_for_many("aten.native_layer_norm", *operands, gives=(DType.FLOAT32,) * 3)
+    expected = (answers.standardized(x, 1e-5) * gain + bias) @ weight.T
     s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
 
 
