@@ -32,12 +32,12 @@ def attend(
         sinks: [head]. The score of one more key, which every query sees and whose value is zero.
         bias: [head, distance]. Added to the capped scores, by how far the key lies before the
             query. The last column serves all greater distances.
-        slots: The slot of each row, no two alike. Without them it is the row's own number.
+        slots: The slot of each row, in rising order. Without them it is the row's own number.
     """
     cache = cache.clone(memory_format=torch.contiguous_format)
     places, results = _places(cache, start, slots, len(query)), []
-    if len({slot for slot, _ in places}) < len(places):
-        raise IndexError("two rows have the same slot")
+    if slots is not None and not (slots.diff() > 0).all():
+        raise IndexError(f"the slots must rise, and are {slots.tolist()}")
     for row, (slot, first) in enumerate(places):
         end = first + query.shape[2]
         if first < 0 or end > cache.shape[3]:

@@ -177,6 +177,7 @@ class Tuning:
     portable_attention_tiles: tuple[PortableAttentionTile, ...] = LARGE_ATTENTION_TILES
     keys_for_two_loops: int = 512  # enough to repay a second loop, for tiles that hide no key
     cached_keys_per_split: int = 1024  # what a workgroup gets through in the time of a dispatch
+    crossed_keys_per_split: int = 256  # the same for an encoder's cache, which is usually full
     most_cache_splits: int = 8
     least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
 

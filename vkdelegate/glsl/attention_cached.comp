@@ -1,30 +1,45 @@
 #version 450
 #pragma variant SUBGROUPS
-// Causal attention of one query to the filled part of a cache, or to one of SPLITS shares of that.
+#pragma variant BIASED
+#pragma variant SUBGROUPS BIASED
+// Attention of one query to the filled part of a cache, or to one of SPLITS shares of that.
 // A team sums one quad of the value columns, and its members take turns through the keys.
 //
-// The source is [batch, query, head] by parts of WIDTH: the count of tokens before this call plus
-// one, or 0 if there is no room; the query; and with APPENDS its key and value, which this kernel
-// stores. The sink is [batch, query, head, split] by WIDTH. Shares are not divided by their total
-// weight: one more quad holds their highest score and that total.
+// The source is [batch, query, head] by parts of WIDTH: the facts; the query; and with APPENDS its
+// key and value, which this kernel stores. The facts are how many keys the call's first query has,
+// or 0 if the call fails; the slot; and the score of the head's sink.
+// The sink is [batch, query, head, split] by WIDTH. Shares are not divided by their total weight:
+// one more quad holds their highest score and that total.
 #include "lib/common.glsl"
 
 layout(push_constant) uniform Parameters {
     uint rows, queries, capacity, window;
     float scale;
     uint cache_offset;
+#ifdef BIASED
+    uint bias_offset, distances;
+    uint chain[24];
+#else
     uint chain[26];
+#endif
 } p;
 
-OUTPUT(0, cache)  // [batch, key head, key or value, capacity, WIDTH]
+OUTPUT(0, cache)  // [slot, key head, key or value, capacity, WIDTH]
+#ifdef BIASED
+INPUT(1, bias)  // [head, distance]
+#endif
 
 #include "chain/chain.glsl"
+#include "attention/cap.glsl"
 
 layout(constant_id = 0) const uint WIDTH = 64;
 layout(constant_id = 1) const uint SPLITS = 1;
 layout(constant_id = 2) const bool APPENDS = false;  // implies one query
 layout(constant_id = 3) const uint HEADS = 1;
 layout(constant_id = 4) const uint HEADS_PER_KEY_HEAD = 1;
+layout(constant_id = 6) const bool CAUSAL = true;  // each query has one key more than the last
+layout(constant_id = 7) const bool HAS_SLOTS = false;
+layout(constant_id = 8) const bool HAS_SINKS = false;
 
 #define Partial vec4
 bool seeking_maximum;
@@ -32,7 +47,7 @@ Partial combine(Partial a, Partial b) { return seeking_maximum ? max(a, b) : a +
 
 #include "lib/team.glsl"
 
-const uint FILLED = 0, QUERY = 1, KEY = 2, VALUE = 3;
+const uint FACTS = 0, QUERY = 1, KEY = 2, VALUE = 3;
 const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2;
 // In each step an invocation loads HELD quads of one key, and one quad of HELD values.
 layout(constant_id = 5) const uint HELD = 8;
@@ -42,9 +57,17 @@ const float LOWEST = -1e37;
 shared vec4 given[(VALUE + 1) * QUADS];
 shared float partial_scores[GROUP_SIZE];
 
-uint key_start, value_start, quad;
+uint head, position, key_start, value_start, quad;
 float highest = LOWEST, total = 0;  // scores are in units of log 2
 vec4 sums = vec4(0);
+
+float bias_of(uint key) {
+#ifdef BIASED
+    return in_log2(bias_load(p.bias_offset + head * p.distances + min(position - key, p.distances - 1)));
+#else
+    return -0.0;  // adding it changes nothing, so a driver drops the addition
+#endif
+}
 
 void attend_step(uint first, uint end) {
     uint own_key = min(first + invocation_index() / KEY_SHARERS, end - 1);
@@ -57,13 +80,14 @@ void attend_step(uint first, uint end) {
         score += wanted < QUADS ? product : 0;
     }
     barrier();
-    partial_scores[invocation_index()] = score * (p.scale * LOG2_E);
+    partial_scores[invocation_index()] = CAP_BITS == 0 ? score_of(score) : score;
     barrier();
 
     float scores[HELD], raised = highest;
     [[unroll]] for (uint i = 0; i < HELD; i++) {
         scores[i] = 0;
         [[unroll]] for (uint j = 0; j < KEY_SHARERS; j++) scores[i] += partial_scores[(i * TEAM_SIZE + team_member()) * KEY_SHARERS + j];
+        scores[i] = (CAP_BITS == 0 ? scores[i] : score_of(scores[i])) + bias_of(min(first + i * TEAM_SIZE + team_member(), end - 1));
         raised = max(raised, scores[i]);
     }
     float shrink = exp2(highest - raised);
@@ -81,9 +105,16 @@ void attend_step(uint first, uint end) {
 void attend_new_token() {
     highest = 0;
     for (uint at = 0; at < QUADS; at++) highest += dot(given[QUERY * QUADS + at], given[KEY * QUADS + at]);
-    highest *= p.scale * LOG2_E;
+    highest = score_of(highest) + bias_of(position);
     total = 1;
     sums = given[VALUE * QUADS + quad];
+}
+
+void attend_sink() {
+    float sink = in_log2(given[FACTS].z), raised = max(highest, sink), shrink = exp2(highest - raised);
+    highest = raised;
+    total = total * shrink + exp2(sink - raised);
+    sums *= shrink;
 }
 
 void run() {
@@ -93,12 +124,13 @@ void run() {
     barrier();
 
     uint queries = APPENDS ? 1 : p.queries;
-    uint head = row % HEADS, query = row / HEADS % queries, batch = row / HEADS / queries;
-    key_start = p.cache_offset + (batch * HEADS + head) / HEADS_PER_KEY_HEAD * 2 * p.capacity * WIDTH;
+    uint query = row / HEADS % queries, slot = HAS_SLOTS ? uint(given[FACTS].y) : row / HEADS / queries;
+    head = row % HEADS;
+    key_start = p.cache_offset + (slot * HEADS + head) / HEADS_PER_KEY_HEAD * 2 * p.capacity * WIDTH;
     value_start = key_start + p.capacity * WIDTH;
     quad = min(invocation_index() % TEAMS, QUADS - 1);
-    bool has_room = given[FILLED].x > 0, leads = team_member() == 0 && invocation_index() < QUADS;
-    uint position = has_room ? uint(given[FILLED].x) - 1 + query : 0;
+    bool has_room = given[FACTS].x > 0, leads = team_member() == 0 && invocation_index() < QUADS;
+    position = has_room ? uint(given[FACTS].x) - 1 + (CAUSAL ? query : 0) : 0;
 
     if (APPENDS && split == 0 && leads) {
         if (has_room && head % HEADS_PER_KEY_HEAD == 0) {
@@ -108,6 +140,7 @@ void run() {
         }
         attend_new_token();
     }
+    if (HAS_SINKS && split == 0 && leads) attend_sink();
     uint oldest = position + 1 - min(position + 1, p.window), newest_end = APPENDS ? position : position + 1;
     uint share = ceil_div(newest_end - oldest, SPLITS), end = min(oldest + (split + 1) * share, newest_end);
     for (uint first = oldest + split * share; first < end; first += STEP_KEYS) attend_step(first, end);

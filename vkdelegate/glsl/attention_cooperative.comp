@@ -102,7 +102,7 @@ void multiply_keys() {
             }
         }
     }
-    [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) scores[at] = scores[at] * (p.scale * LOG2_E);
+    [[unroll]] for (uint at = 0; at < SCORES * DOWN; at++) scores[at] = scores_of(scores[at]);
 }
 
 // What an invocation adds in its turn, to one of the two halves of the scores.
@@ -236,7 +236,7 @@ void emit_pass(uint pass) {
 
 // Whether `count` queries, from `query` on, all see the whole tile.
 bool is_open(uint first_key, uint query, uint count) {
-    return !MASKED && first_key >= start_key_of(query + count - 1) && first_key + TILE_KEYS <= end_key_of(query);
+    return !ADDS_TO_EVERY_SCORE && first_key >= start_key_of(query + count - 1) && first_key + TILE_KEYS <= end_key_of(query);
 }
 
 void run() {
@@ -247,8 +247,8 @@ void run() {
     load_queries();
     [[unroll]] for (uint at = 0; at < RESULTS * DOWN; at++) results[at] = Sums(0);
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
-        reference[i] = Sums(LOWEST);
-        total[i] = Sums(0);
+        reference[i] = Sums(sink_score);
+        total[i] = Sums(HAS_SINKS ? 1.0 / FRAGMENT_N : 0);  // its columns are added up at the end
     }
 
     uint key = start_key;

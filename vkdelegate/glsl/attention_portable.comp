@@ -130,12 +130,14 @@ void score_keys(uint first_key) {
             [[unroll]] for (uint quad = 0; quad < turn; quad++) multiply_keys(first + quad);
         }
     }
-    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) scores[i] *= p.scale * LOG2_E;
+    [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) {
+        scores[i] = vec4(score_of(scores[i].x), score_of(scores[i].y), score_of(scores[i].z), score_of(scores[i].w));
+    }
 }
 
 void hide_keys(uint first_key) {
     bool all_are_seen = first_key >= start_key_of(first_query + TILE_QUERIES - 1) && first_key + TILE_KEYS <= end_key_of(first_query);
-    if (all_are_seen && !MASKED) return;
+    if (all_are_seen && !ADDS_TO_EVERY_SCORE) return;
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) {
         vec4 bias = score_bias(first_query + own_row(i / ACROSS), first_key + own_quad(i % ACROSS) * 4);
         [[unroll]] for (uint c = 0; c < 4; c++) scores[i][c] = biased(scores[i][c], bias[c]);
@@ -196,8 +198,8 @@ void run() {
     if (!locate_tile()) return;
     [[unroll]] for (uint i = 0; i < DOWN * OWN_QUADS; i++) results[i] = vec4(0);
     [[unroll]] for (uint i = 0; i < DOWN; i++) {
-        highest[i] = LOWEST;
-        totals[i] = 0;
+        highest[i] = sink_score;
+        totals[i] = HAS_SINKS && own_quad(0) == 0 ? 1 : 0;
     }
     fetch_slice(start_key, 0);
     [[dont_unroll]] for (uint first_key = start_key; first_key < end_key; first_key += TILE_KEYS) {

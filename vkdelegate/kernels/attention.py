@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import astuple
+import struct
+from dataclasses import astuple, dataclass
 from math import gcd
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Features, Target
 from vkdelegate.format.tuning import AttentionTile, PortableAttentionTile
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.chain import sink_into
-from vkdelegate.ir.expr import Expr
+from vkdelegate.ir.chain import Chain, sink_into
+from vkdelegate.ir.expr import Expr, as_float, clamp, positions, where
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
@@ -24,6 +25,41 @@ _OWN_BINDINGS = 4
 _VARIANTS = (("TWO_LOOPS", "long"), ("CACHED", "cached"))
 
 
+@dataclass(frozen=True)
+class CacheUse:
+    """How queries attend to a cache.
+
+    `keys` and `slots` are in range. They have six dimensions, and vary only along the batch.
+    """
+
+    keys: Expr  # how many the first query has, or 0 in a call that fails
+    slots: Expr | None
+    scale: float
+    is_causal: bool  # each query has one key more than the last
+    window: int = 0  # how many of its latest keys a query sees. 0 is all.
+    softcap: float = 0.0
+    sinks: Tensor | None = None  # [head]
+    bias: Tensor | None = None  # [head, distance]
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {
+            "CAUSAL": self.is_causal,
+            "CAP_BITS": int.from_bytes(struct.pack("<f", self.softcap), "little"),
+            "HAS_SLOTS": self.slots is not None,
+            "HAS_SINKS": self.sinks is not None,
+        }
+
+    def facts(self, column: Expr, heads: tuple[int, int]) -> Expr:
+        """What the shaders find in a row's first columns. Heads span the two middle dimensions."""
+        facts = as_float(self.keys)
+        if self.slots is not None:
+            facts = where(column < 1, facts, as_float(self.slots))
+        if self.sinks is not None:
+            facts = where(column < 2, facts, self.sinks.unflatten(0, (*heads, 1, 1)))
+        return facts
+
+
 def flash_attention(
     builder: Builder,
     query: Tensor,
@@ -34,19 +70,17 @@ def flash_attention(
     scale: float,
     causal: bool,
     empty_is_zero: bool,
-    past: Expr | None = None,
-    window: int = 0,
+    cached: CacheUse | None = None,
 ) -> Tensor | None:
     """Attention over [batch, head, position, width], or None if it is beyond this kernel.
 
-    Causal attention without a bias may have a `past`, the count of keys before the first query's
-    own, and a `window` of keys that ends with each query's own.
+    Without a bias, the keys and values may be `cached`. Their first dimension is then the slot.
     """
-    features = builder.features
+    features, window = builder.features, cached.window if cached else 0
     (batches, heads, queries, _), (*_, keys, width) = query.shape, value.shape
     # Heads lie side by side, as the projection that follows wants them.
     result = builder.empty((batches, heads, queries, width), DType.FLOAT32, (0, 2, 1, 3))
-    bindable = (bias is None and past is None) or features.max_buffers > _OWN_BINDINGS + 1
+    bindable = (bias is None and cached is None) or features.max_buffers > _OWN_BINDINGS + 1
     if (
         max(query.shape[3], width) > _WIDEST_HEAD
         or not bindable
@@ -63,7 +97,7 @@ def flash_attention(
 
     constants = None
     if multiplies_in_half(builder, query, key, value):
-        plain = mask is None and not causal
+        plain = mask is None and not causal and not cached
         suitable = _tiles(
             builder.target, batches * heads * queries, keys, (query.shape[3], width), plain
         )
@@ -88,9 +122,12 @@ def flash_attention(
         "CAUSAL": causal,
         "MASKED": mask is not None,
         "EMPTY_IS_ZERO": empty_is_zero,
-        "CACHED": past is not None,
+        "CACHED": cached is not None,
         "WINDOW": window,
     }
+    if cached:
+        constants |= cached.constants
+        constants["DISTANCES"] = 0 if cached.bias is None else cached.bias.shape[1]
     inputs = {"query": query, "key": key, "value": value}
     push = pushed(
         batches=batches,
@@ -108,7 +145,7 @@ def flash_attention(
         constants | dividends_below(groups),
         push + [row_strides(name, tensor) for name, tensor in inputs.items()],
         inputs,
-        source=mask if past is None else builder.source(past, (), 0, _OWN_BINDINGS),
+        source=_facts_and_bias(builder, cached, batches, heads) if cached else mask,
         sink=sink_into(result, 3),
         source_reads=_MASK_COST,
         variant=" ".join([tile_name, *[word for name, word in _VARIANTS if constants.get(name)]]),
@@ -116,6 +153,17 @@ def flash_attention(
     )
     builder.add(step)
     return result
+
+
+def _facts_and_bias(builder: Builder, cached: CacheUse, batches: int, heads: int) -> Chain:
+    distances = 0 if cached.bias is None else cached.bias.shape[1]
+    shape = batches, 1, heads, 1, 1, 4 + round_up(distances, 4)
+    _, _, head, _, _, column = positions(shape)
+    value = cached.facts(column, (heads, 1))
+    if cached.bias is not None:  # looked up for every score, so it is worked out only once
+        bias = builder.take(cached.bias, [head, clamp(column - 4, 0, distances - 1)])
+        value = builder.compute(where(column < 4, value, bias), DType.FLOAT32, shape, range(6))
+    return builder.source(value, shape, 4, _OWN_BINDINGS)
 
 
 def _cooperative_shader(features: Features) -> str:

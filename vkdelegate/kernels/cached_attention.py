@@ -7,11 +7,11 @@ from functools import reduce
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
-from vkdelegate.ir.expr import Expr, Position, as_float, call, cast, positions, where
+from vkdelegate.ir.expr import Expr, Position, call, cast, positions, where
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
-from vkdelegate.kernels.attention import flash_attention
+from vkdelegate.kernels.attention import CacheUse, flash_attention
 from vkdelegate.kernels.launch import (
     group_size,
     power_of_two_above,
@@ -21,57 +21,59 @@ from vkdelegate.kernels.launch import (
 
 WIDEST_HEAD = 512
 _MOST_HELD = 8  # the shader needs as many teams
+_BUFFERS_TO_APPEND_WITH_A_BIAS = 5
 
 
 def attend(
-    builder: Builder,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cache: Tensor,
-    start: Tensor,
-    scale: float,
-    window: int,
+    builder: Builder, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, use: CacheUse
 ) -> Tensor:
-    """Stores `key` and `value` in the dense `cache` from `start` on, and attends to it.
+    """Stores `key` and `value` in the dense `cache`, and attends to it.
 
     Operands are [batch, head, position, width]. The result is [batch, position, head, width].
     """
-    queries, capacity = query.shape[2], cache.shape[3]
-    has_room = (start >= 0) & (start <= capacity - queries)
-    problem = f"the tokens do not fit in the context of {capacity} that the model was exported with"
-    filled = builder.checked(start + 1, has_room, problem)
-    if queries == 1:
-        return _by_rows(builder, query, [key, value], cache, filled, scale, window)
-    keys, values = cache.select(2, 0), cache.select(2, 1)
-    _store(builder, keys, key, filled)
-    _store(builder, values, value, filled)
-    if queries >= builder.tuning.least_tiled_queries:
+    width, value_width = cache.shape[4], value.shape[3]
+    query, key, value = (_widened(builder, each, width) for each in (query, key, value))
+    can_bind = use.bias is None or builder.features.max_buffers >= _BUFFERS_TO_APPEND_WITH_A_BIAS
+    if query.shape[2] == 1 and can_bind:
+        return _by_rows(builder, query, [key, value], cache, use).narrow(3, 0, value_width)
+    for at, new in enumerate((key, value)):
+        _store(builder, cache.select(2, at), new, use)
+    return read(builder, query, cache, use, value_width)
+
+
+def read(builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns: int) -> Tensor:
+    """Attends to the dense `cache` as it is. The result has the values' first `columns`."""
+    query = _widened(builder, query, cache.shape[4])
+    if query.shape[2] >= builder.tuning.least_tiled_queries:
+        keys, values = cache.select(2, 0), cache.select(2, 1)
         result = flash_attention(
             builder,
             query,
             keys,
-            values,
+            values.narrow(3, 0, columns) if columns % 8 == 0 else values,
             None,
-            scale=scale,
-            causal=True,
+            scale=use.scale,
+            causal=use.is_causal,
             empty_is_zero=True,
-            past=as_float(call("maximum", filled - 1, 0)),
-            window=window if window < capacity else 0,
+            cached=use,
         )
         if result is not None:
-            return result.transpose(1, 2)
-    return _by_rows(builder, query, [], cache, filled, scale, window)
+            return result.transpose(1, 2).narrow(3, 0, columns)
+    return _by_rows(builder, query, [], cache, use).narrow(3, 0, columns)
+
+
+def _widened(builder: Builder, tensor: Tensor, width: int) -> Tensor:
+    """With zeros in the further columns."""
+    *outer, own = tensor.shape
+    if own == width:
+        return tensor
+    *indices, column = positions((*outer, width))
+    inside = builder.take(tensor, [*indices, call("minimum", column, own - 1)])
+    return builder.compute(where(column < own, inside, 0.0), DType.FLOAT32, order=range(4))
 
 
 def _by_rows(
-    builder: Builder,
-    query: Tensor,
-    appended: list[Tensor],
-    cache: Tensor,
-    filled: Expr,
-    scale: float,
-    window: int,
+    builder: Builder, query: Tensor, appended: list[Tensor], cache: Tensor, use: CacheUse
 ) -> Tensor:
     """A workgroup or more for each query and head. It can store a lone key and value itself."""
     features, tuning = builder.features, builder.tuning
@@ -80,30 +82,43 @@ def _by_rows(
     def by_group(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2).unflatten(2, (key_heads, tensor.shape[1] // key_heads, 1))
 
-    parts: list[Expr] = [as_float(filled), by_group(query)]
+    parts = [use.facts(Position(width), (key_heads, heads // key_heads)), by_group(query)]
     parts += [cast(by_group(each), cache.dtype) for each in appended]
     given = parts[0]
     for at, part in enumerate(parts[1:], 1):
         given = where(Position(len(parts), 0, 2) < at, given, part)
 
-    rows = batches * queries * heads
-    most_keys = min(capacity, window)
-    wanted_splits = ceil_div(most_keys, tuning.cached_keys_per_split)
-    splits = min(wanted_splits, tuning.cores // rows, tuning.most_cache_splits) or 1
+    rows, most_keys = batches * queries * heads, use.window or capacity
+    per_split = tuning.cached_keys_per_split if use.is_causal else tuning.crossed_keys_per_split
+    splits = (
+        min(ceil_div(most_keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
+    )
     held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
     teams = max(power_of_two_above(width // 4), _MOST_HELD)
-    size = group_size(features, 512 if rows <= tuning.cores else 128)
+    affordable = power_of_two_below(tuning.filling_invocations // rows)
+    size = group_size(features, min(max(affordable, 128), 512))
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)
+
+    shader = with_subgroups("attention_cached", features)
+    push = pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=use.scale)
+    inputs, outputs = ({}, {"cache": cache}) if appended else ({"cache": cache}, {})
+    if use.bias is not None:
+        shader += ".biased"
+        inputs["bias"] = builder.contiguous(use.bias)
+        push += pushed(distances=use.bias.shape[1])
+    reserved = len(inputs | outputs) + 1 + bool(appended and cache.storage.is_narrowed)
     step = Step(
-        with_subgroups("attention_cached", features),
+        shader,
         rows * splits,
         {"GROUP_SIZE": size, "TEAM_SIZE": size // teams, "INTERLEAVED": True}
         | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
-        | {"HELD": held, "SPLITS": splits, "APPENDS": bool(appended)},
-        pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=scale),
-        outputs={"cache": cache},
-        source=builder.source(given, given.shape, 4, reserved=2 + cache.storage.is_narrowed),
+        | {"HELD": held, "SPLITS": splits, "APPENDS": bool(appended)}
+        | use.constants,
+        push,
+        inputs,
+        outputs,
+        source=builder.source(given, given.shape, 4, reserved),
         sink=sink_into(result, 4),
         variant=f"split {splits}" * (splits > 1),
         flops=2 * rows * most_keys * width,
@@ -112,12 +127,13 @@ def _by_rows(
     return result.select(3, 0) if splits == 1 else _merged(builder, result, width)
 
 
-def _store(builder: Builder, target: Tensor, new: Tensor, filled: Expr) -> None:
-    """A call that has no room leaves the cache as it was."""
-    batch, head, token, column = positions(new.shape)
-    token = call("minimum", call("maximum", filled - 1, 0) + token, target.shape[2] - 1)
-    place = [batch, head, token, column]
-    builder.put(target, place, where(filled > 0, new, builder.take(target, place)))
+def _store(builder: Builder, target: Tensor, new: Tensor, use: CacheUse) -> None:
+    """A call that fails leaves the cache as it was."""
+    new = new.unsqueeze(1).unsqueeze(1)
+    row, _, _, head, token, column = positions(new.shape)
+    token = call("minimum", call("maximum", use.keys - 1, 0) + token, target.shape[2] - 1)
+    place = [row if use.slots is None else use.slots, head, token, column]
+    builder.put(target, place, where(use.keys > 0, new, builder.take(target, place)))
 
 
 def _merged(builder: Builder, shares: Tensor, width: int) -> Tensor:

@@ -71,6 +71,27 @@ def attend_to_cache(s: Sketch, queries: int, past: int, capacity: int) -> None:
     s.expect(result, answers.attention(query, cache[:, :, 0], cache[:, :, 1], bias).swapaxes(1, 2))
 
 
+def attend_to_slots(s: Sketch, queries: int) -> None:
+    """Two rows at their own positions, with capped scores, sinks and a bias by distance."""
+    query, (key, value) = s.floats(2, 2, queries, _WIDTH), s.floats(2, 2, 1, queries, _WIDTH)
+    cache, sinks, bias = s.floats(3, 1, 2, 120, _WIDTH), s.floats(2) + 3, s.floats(2, 9)
+    starts, slots, scale, cap = np.array([70, 5]), np.array([0, 2]), _WIDTH**-0.5, 2.0
+    stored = DType.FLOAT16 if s.half else DType.FLOAT32
+    operands = map(s.input, (query, key, value, cache.astype(stored.numpy), starts))
+    arguments = *operands, scale, None, cap, *map(s.input, (sinks, bias, slots))
+    new, result = s.call_for_many("vkdelegate.attend", *arguments, gives=[stored, DType.FLOAT32])
+    results = []
+    for row, (start, slot) in enumerate(zip(starts, slots)):
+        cache[slot, :, :, start : start + queries] = np.stack([key[row], value[row]], 1)
+        keys, values = cache[slot, 0]
+        age = start + np.arange(queries)[:, None] - np.arange(len(keys))
+        scores = cap * np.tanh(query[row] @ keys.T * scale / cap) + bias[:, age.clip(0, 8)]
+        weights = np.exp(scores) * (age >= 0)
+        results.append(weights @ values / (weights.sum(2) + np.exp(sinks)[:, None])[..., None])
+    s.expect(new, cache, tolerance=0)
+    s.expect(result, np.stack(results).swapaxes(1, 2))
+
+
 @case(tuning={"cores": 8, "cached_keys_per_split": 64})
 @case(half=True)
 def decoding(s: Sketch) -> None:
@@ -81,3 +102,13 @@ def decoding(s: Sketch) -> None:
 @case(tuning={"least_tiled_queries": 32}, half=True)
 def reading_a_prompt(s: Sketch) -> None:
     attend_to_cache(s, 37, 50, 200)
+
+
+@case()
+def decoding_conversations(s: Sketch) -> None:
+    attend_to_slots(s, 1)
+
+
+@case(tuning={"least_tiled_queries": 32}, half=True)
+def reading_prompts_with_a_bias(s: Sketch) -> None:
+    attend_to_slots(s, 37)

@@ -6,6 +6,12 @@ Sums maximum(Sums a, Sums b) {
     return a;
 }
 
+Sums scores_of(Sums products) {
+    if (CAP_BITS == 0) return products * score_of(1);
+    [[unroll]] for (int e = 0; e < products.length(); e++) products[e] = score_of(products[e]);
+    return products;
+}
+
 Sums biased_scores(Sums scores, Sums bias) {
     if (!CAUSAL) return scores + bias;
     [[unroll]] for (int e = 0; e < scores.length(); e++) scores[e] = biased(scores[e], bias[e]);
