@@ -10,6 +10,7 @@ import operator
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cache, partial
@@ -21,8 +22,10 @@ from weakref import WeakKeyDictionary
 
 import sympy
 import torch
+from torch._subclasses import FakeTensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Interpreter
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.guards import Guard, is_model_code
@@ -34,6 +37,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _SYMBOLIC_NUMBER = "torch.fx.experimental.sym_node.SymNode"
 # What stands between `if size == 1` or `torch._check(...)` and the answer.
 _GO_BETWEENS = ("torch", "torch.fx.experimental.sym_node", "torch.fx.experimental.symbolic_shapes")
+# torch warns of the lists that its own recurrent layers keep.
+_OWN_LISTS_OF_WEIGHTS = r"The tensor attributes (\S+\._flat_weights\[\d+\],? )+were assigned"
 
 
 def _find(name: str) -> Any:
@@ -220,6 +225,24 @@ def _with_states_as_given(layer: _Function) -> _Function:
     return lstm_layer
 
 
+def _without_unrolling(run_layers: _Function) -> _Function:
+    """To learn the shapes of a recurrent layer's results, torch loops over all of its steps."""
+
+    def find_shapes(sequence: Any, states: Any, *options: Any) -> Any:
+        if not isinstance(sequence, FakeTensor) or get_proxy_mode():  # more than shapes are wanted
+            return run_layers(sequence, states, *options)
+        *_, bidirectional, batch_first, _ = options
+        hidden = states[0][0] if isinstance(states[0], tuple) else states[0]
+        steps = sequence.transpose(0, 1) if batch_first else sequence
+        output = steps.new_empty(*steps.shape[:2], hidden.shape[-1] * (1 + bidirectional))
+        return output.transpose(0, 1) if batch_first else output, states
+
+    return find_shapes
+
+
+_REPAIRS: dict[str, Callable[[_Function], _Function]] = {
+    "torch._decomp.decompositions._rnn_helper": _without_unrolling,
+}
 _REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
     "torch._decomp.decompositions.one_layer_lstm": _with_states_as_given,
     "torch._meta_registrations.div_rtn": lambda _: operator.floordiv,
@@ -228,9 +251,9 @@ _REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
 
 @contextmanager
 def repaired_shapes() -> Iterator[None]:
-    """torch 2.11 gives an LSTM's last states a dimension too many. It also asks whether a pooling's
-    stride divides the image, and then holds a dynamic size to the example's answer."""
-    with _patched(_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {}):
+    """torch holds a recurrent layer to the example's length. 2.11 also gives an LSTM's last states
+    a dimension too many, and holds an image to whether a pooling's stride divides the example."""
+    with _patched(_REPAIRS | (_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {})):
         yield
 
 
@@ -305,7 +328,9 @@ def leaving_no_attributes(model: torch.nn.Module) -> Iterator[None]:
     """torch restores the attributes that a trace changes, but leaves new ones, as fake tensors."""
     before = [(vars(module), set(vars(module))) for module in model.modules()]
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _OWN_LISTS_OF_WEIGHTS)
+            yield
     finally:
         for attributes, known in before:
             for name in attributes.keys() - known:
