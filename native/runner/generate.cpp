@@ -24,7 +24,8 @@ int64_t integer_from(OpenModel& model, const char* method, Span<vkd_tensor> inpu
 }
 
 // Has the cache of `known` tokens hold them all, and gives the likeliest next one. The file was
-// compiled for parts whose lengths are powers of two, so the last may overlap the one before it.
+// compiled for parts whose lengths are powers of two, so the last may overlap the one before it,
+// unless the model's memory only goes forward.
 int64_t read_tokens(OpenModel& model, const std::vector<int64_t>& tokens, int64_t known,
                     int64_t switch_position) {
   int64_t likeliest = -1;
@@ -42,9 +43,11 @@ int64_t read_tokens(OpenModel& model, const std::vector<int64_t>& tokens, int64_
     known = switch_position + 1;
     read_last(known);
   }
+  const bool overlaps = !model.find("position");
   while (known < length) {
+    const int64_t longest = std::min(overlaps ? length : length - known, kMostTokensAtOnce);
     int64_t count = 1;
-    while (count < length - known && 2 * count <= std::min(length, kMostTokensAtOnce)) count *= 2;
+    while (count < length - known && 2 * count <= longest) count *= 2;
     known = std::min(known + count, length);
     read_last(count);
   }

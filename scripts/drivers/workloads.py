@@ -157,6 +157,17 @@ def sampling(net: Network, vocabulary: int) -> None:
     net.returns(net.call("generation.sample", logits, seen, settings, gives=DType.INT64), 1)
 
 
+def recurrence(net: Network, heads: int, rows: int, width: int, has_rates: bool) -> None:
+    """Mamba's if it has rates, and else the delta rule."""
+    query, key, value = (net.given(1, 512, heads, size) for size in (width, width, rows))
+    step = net.given(1, 512, heads, rows if has_rates else 1)
+    options = (net.held(heads, rows, width), None) if has_rates else (None, step)
+    state, start = net.given(1, heads, rows, width), net.given(1, dtype=DType.INT64)
+    operands = query, key, value, step, *options, state, start
+    _, result = net.call_for_many("vkdelegate.recur", *operands, gives=2 * _FLOAT)
+    net.returns(result, 1, 512, heads, rows)
+
+
 def norm(net: Network, rows: int, width: int) -> None:
     net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
 
@@ -197,6 +208,8 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "int8 product": (integer_product, _SINGLE),
     "classifier": (partial(classifier, width=2048, classes=1000), _BOTH),
     "vocabulary": (partial(classifier, width=768, classes=50257), _HALF),
+    "Mamba": (partial(recurrence, heads=1, rows=1536, width=16, has_rates=True), _SINGLE),
+    "delta rule": (partial(recurrence, heads=16, rows=128, width=128, has_rates=False), _SINGLE),
     "sampling": (partial(sampling, vocabulary=128256), _SINGLE),
     "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
 }

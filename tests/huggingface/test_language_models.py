@@ -6,9 +6,7 @@ from exporting import Exported
 from harness import assert_matches, check, rand
 from language_models import (
     CONTEXT,
-    HEADS,
     PROMPT,
-    SIZES,
     assert_continues_like,
     build,
     last_logits,
@@ -98,12 +96,10 @@ def test_fast_precision_keeps_its_cache_in_halves(monkeypatch):
 
 
 def test_models_that_a_cache_would_get_wrong_are_refused():
-    capped = transformers.Gemma2ForCausalLM(transformers.Gemma2Config(**SIZES, **HEADS))
     own_attention = transformers.BloomForCausalLM(
         transformers.BloomConfig(vocab_size=100, n_layer=1)
     )
     for model, context, reason in (
-        (capped, 16, "softcap"),
         (own_attention, 16, "AttentionInterface"),
         (torch.nn.Linear(2, 2), 16, "AutoModelForCausalLM"),
         (build("gpt2"), 2000, "from 2 to 1024"),

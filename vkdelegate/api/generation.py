@@ -157,7 +157,7 @@ def _stream(
     begin: Callable[[], None],
 ) -> Iterator[int]:
     owner = _owners[model._loaded] = object()
-    known = 0
+    known, overlaps = 0, "position" not in model.methods
     begin()
     for _ in range(max_tokens):
         if _owners[model._loaded] is not owner:
@@ -170,7 +170,7 @@ def _stream(
                 f"The prompt and the answer so far have {len(tokens)} tokens, which do not fit in "
                 f"the context of {context}. Ask for fewer, or export with a larger `context`."
             )
-        token = choose(tokens, list(parts(known, len(tokens), switch)))
+        token = choose(tokens, list(parts(known, len(tokens), switch, overlaps)))
         if token < 0:
             raise InputError(
                 "The model's logits are not finite. If it overflows float16, export it with "
@@ -183,19 +183,23 @@ def _stream(
         tokens.append(token)
 
 
-def parts(known: int, length: int, switch: int | None) -> Iterator[tuple[int, int]]:
+def parts(
+    known: int, length: int, switch: int | None, overlaps: bool = True
+) -> Iterator[tuple[int, int]]:
     """The spans to read so that a cache of `known` tokens comes to hold `length`.
 
     Their lengths are powers of two, and the last may overlap the one before it: planning for a new
-    length takes longer than reading some tokens twice.
+    length takes longer than reading some tokens twice. A recurrent model cannot read any twice,
+    so without `overlaps` the parts get shorter until they end at `length`.
     """
     if switch is not None and known <= switch < length:
         # LongRoPE encodes a whole part by its last position, so the first must pass the switch.
         known = switch + 1
         yield 0, known
     longest = power_of_two_below(min(length, _MOST_TOKENS_AT_ONCE))
+    rounded = power_of_two_above if overlaps else power_of_two_below
     while known < length:
-        size = min(power_of_two_above(length - known), longest)
+        size = min(rounded(length - known), longest)
         known = min(known + size, length)
         yield known - size, known
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from vkdelegate.errors import ExportError
+from vkdelegate.ir.tensor import round_up
 
 _PLAIN, _WITH_MASKS = "vkdelegate", "vkdelegate_with_masks"
-_UNSUPPORTED_ARGUMENTS = ("softcap", "s_aux", "position_bias", "head_mask")
+_UNSUPPORTED_ARGUMENTS = ("head_mask", "indices", "block_indices")
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]  # of batch, head, query and key
 
@@ -25,6 +27,18 @@ class Layer(NamedTuple):
     value: Tensor
     scale: float
     rule: MaskRule | None  # which keys each query sees, if masks were asked for and it has one
+    module: torch.nn.Module
+    softcap: float | None
+    sinks: Tensor | None  # a score for each head
+    bias: Tensor | None  # added to the scores
+
+    def zeros(self) -> Tensor:
+        """Shaped like its result."""
+        return self.query.new_zeros(*self.query.transpose(1, 2).shape[:3], self.value.shape[3])
+
+    def empty_cache(self, capacity: int, dtype: torch.dtype | None = None) -> Tensor:
+        width = round_up(max(self.key.shape[3], self.value.shape[3]), 4)
+        return self.key.new_zeros((*self.key.shape[:2], 2, capacity, width), dtype=dtype)
 
 
 Attention = Callable[[Layer], Tensor]  # gives [batch, position, head, width]
@@ -32,30 +46,27 @@ Attention = Callable[[Layer], Tensor]  # gives [batch, position, head, width]
 _attention: ContextVar[Attention] = ContextVar("attention")
 
 
-def last_logits(
-    model: Any, tokens: Tensor, positions: Tensor, attention: Attention, *, masks: bool = False
-) -> Tensor:
-    """The model keeps no cache, and makes no masks unless they are asked for."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+@contextmanager
+def attending(model: Any, attention: Attention, masks: bool = False) -> Iterator[None]:
+    """Meanwhile the model's layers call `attention`. It makes masks only if they are asked for."""
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
     AttentionInterface.register(_PLAIN, _attend)
     AttentionInterface.register(_WITH_MASKS, _attend)
     AttentionMaskInterface.register(_WITH_MASKS, _mask)
-    model.config._attn_implementation = _WITH_MASKS if masks else _PLAIN
-    # Without it, transformers adds a rule for several sequences that are packed into one.
-    unpadded = {"attention_mask": torch.ones_like(tokens)} if masks else {}
+    found = (getattr(module, "config", None) for module in model.modules())
+    configs = {id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values()
+    # Setting one sets those within it too, which come later.
+    own = [config._attn_implementation for config in configs]
     previous = _attention.set(attention)
     try:
-        output = model(
-            input_ids=tokens,
-            position_ids=positions[None],
-            use_cache=False,
-            logits_to_keep=1,
-            **unpadded,
-        )
+        for config in configs:
+            config._attn_implementation = _WITH_MASKS if masks else _PLAIN
+        yield
     finally:
         _attention.reset(previous)
-    return output.logits[0, -1].float()  # type: ignore[no-any-return]
+        for config, implementation in zip(configs, own, strict=True):
+            config._attn_implementation = implementation
 
 
 def unsupported(reason: str) -> ExportError:
@@ -81,6 +92,8 @@ def _attend(
     value: Tensor,
     attention_mask: Tensor | None = None,
     scaling: float | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """What transformers calls in each attention layer."""
@@ -88,7 +101,9 @@ def _attend(
         if others.get(name) is not None:
             raise unsupported(f"its attention uses {name}")
     rule = getattr(attention_mask, "rule", None)
-    if (attention_mask is not None and rule is None) or key.shape != value.shape:
-        raise unsupported("its attention has a mask of its own, or values unlike its keys")
+    if attention_mask is not None and rule is None:
+        raise unsupported("its attention has a mask of its own")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return _attention.get()(Layer(query, key, value, scale, rule)), None
+    sinks = others.get("s_aux", others.get("sinks"))
+    layer = Layer(query, key, value, scale, rule, module, softcap, sinks, position_bias)
+    return _attention.get()(layer), None

@@ -8,22 +8,21 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vkdelegate.api.generation import part_lengths
-from vkdelegate.backend import operators
 from vkdelegate.backend.native.choices import ONLY_SIZE, read_sizes, read_targets
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
-from vkdelegate.huggingface.attention import Layer, last_logits, unsupported
+from vkdelegate.huggingface.attention import unsupported
+from vkdelegate.huggingface.decoder import Decoder, Reader
 from vkdelegate.huggingface.experts import use_expert_operator
 from vkdelegate.huggingface.modules import copy_sharing_tensors
-from vkdelegate.huggingface.trial import CacheLayout, cache_layout, empty_cache, example_tokens
+from vkdelegate.huggingface.trial import cache_layout, example_tokens
 from vkdelegate.pytorch.export import check_path, export, trace
 
-_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
+_LAYER_TYPES |= {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 _TOWER = re.compile("vision|visual|image|video|audio|speech")  # in the name of its configuration
-_SEARCH_WIDTH = 1024  # the logits that one workgroup searches for the best
 _EXAMPLE_TOKENS = 16
 
 
@@ -40,7 +39,8 @@ def export_causal_lm(
     The program has two methods. `forward(tokens, start)` reads int64 tokens of shape [1, n], which
     follow the `start[0]` tokens that it has read before, and returns the likeliest next one, or
     -1 if its score is not finite. `logits()` returns the scores from which it was picked. A model
-    with LongRoPE also has `switch()`, the length past which it must read its tokens again.
+    with LongRoPE also has `switch()`, the length past which it must read its tokens again. One with
+    convolutional or recurrent layers has `position()`, and `start[0]` must be that or 0.
 
     Args:
         context: The most tokens that the cache holds: the prompt and the answer together.
@@ -50,18 +50,21 @@ def export_causal_lm(
     check_path(path, options.get("external_weights", False))
     with only_our_errors("giving the model a cache"), torch.no_grad():
         _check_config(model, context)
-        model = copy_sharing_tensors(model).eval()
-        _settle_rotary_embeddings(model)
+        original = copy_sharing_tensors(model).eval()
+        _settle_rotary_embeddings(original)
+        model = copy_sharing_tensors(original)
         use_expert_operator(model)
-        layout = cache_layout(model, context)
+        layout = cache_layout(model, context, original)
         cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
         decoder = Decoder(model, layout, context, cache_dtype)
         example = example_tokens(model, min(_EXAMPLE_TOKENS, context)), torch.tensor([0])
         length = torch.export.Dim("tokens", min=1, max=context)
         methods = {"forward": trace(decoder, example, None, ({1: length}, None), strict=False)}
-        readers = [_Reader("logits", decoder.logits)]
+        readers = [Reader("logits", decoder.logits)]
         if layout.switch:
-            readers.append(_Reader("switch", torch.tensor(layout.switch)))
+            readers.append(Reader("switch", torch.tensor(layout.switch)))
+        if decoder.only_goes_forward:
+            readers.append(Reader("position", decoder.position))
         methods |= {each.name: trace(each, (), None, None, strict=False) for each in readers}
     if towers := _TOWER.findall(" ".join(filter(vars(model.config).get, model.config.sub_configs))):
         warnings.warn(
@@ -69,61 +72,18 @@ def export_causal_lm(
             "layers are left out. vkdelegate.export takes those by themselves.",
             stacklevel=2,
         )
-    if native := read_targets(options.get("native")):
-        listed = read_sizes(options.get("native_sizes"), native)
-        lengths = [*listed.pop(ONLY_SIZE, ()), *listed.pop("tokens", ())]
-        lengths += part_lengths(context, layout.switch or None)
-        options |= {"native": native, "native_sizes": listed | {"tokens": lengths}}
+    options = with_native_sizes(options, tokens=part_lengths(context, layout.switch or None))
     return export(methods, path=path, precision=precision, **options)
 
 
-class Decoder(torch.nn.Module):
-    """The model with a cache of ours in each attention layer, and without its own."""
-
-    logits: Tensor
-
-    def __init__(
-        self, model: Any, layout: CacheLayout, context: int, cache_dtype: torch.dtype | None
-    ) -> None:
-        super().__init__()
-        self.model, self._windows = model, layout.windows
-        self.register_buffer("logits", torch.zeros_like(layout.logits))
-        for number, key in enumerate(layout.keys):
-            self.register_buffer(f"cache{number}", empty_cache(key, context, cache_dtype))
-
-    def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
-        windows = enumerate(self._windows)
-
-        def attention(layer: Layer) -> Tensor:
-            number, window = next(windows)
-            cache = self.get_buffer(f"cache{number}")
-            updated, result = operators.attend(*layer[:3], cache, start, layer.scale, window)
-            cache.copy_(updated)
-            return result  # type: ignore[no-any-return]
-
-        logits = last_logits(self.model, tokens, start + torch.arange(tokens.shape[1]), attention)
-        self.logits.copy_(logits)
-        return _best(logits)
-
-
-class _Reader(torch.nn.Module):
-    """A method that returns a buffer."""
-
-    def __init__(self, name: str, buffer: Tensor) -> None:
-        super().__init__()
-        self.name = name
-        self.register_buffer(name, buffer)
-
-    def forward(self) -> Tensor:
-        return self.get_buffer(self.name).clone()
-
-
-def _best(logits: Tensor) -> Tensor:
-    """The first maximum's index, in two stages so that many workgroups share the search."""
-    padded = torch.nn.functional.pad(logits, (0, -len(logits) % _SEARCH_WIDTH), value=-torch.inf)
-    peaks, columns = padded.view(-1, _SEARCH_WIDTH).max(1)
-    row = peaks.argmax(0, keepdim=True)  # any NaN counts as the maximum
-    return torch.where(peaks[row].abs() < torch.inf, row * _SEARCH_WIDTH + columns[row], -1)
+def with_native_sizes(options: dict[str, Any], **needed: list[int]) -> dict[str, Any]:
+    """Adds the sizes that generation uses to those that the caller wants compiled."""
+    if not (native := read_targets(options.get("native"))):
+        return options
+    listed = read_sizes(options.get("native_sizes"), native)
+    listed["tokens"] = (*listed.pop(ONLY_SIZE, ()), *listed.get("tokens", ()))
+    sizes = listed | {name: [*listed.get(name, ()), *needed[name]] for name in needed}
+    return options | {"native": native, "native_sizes": sizes}
 
 
 def _settle_rotary_embeddings(model: Any) -> None:

@@ -7,29 +7,26 @@ examined over the whole context, which is cheap, and its results on as many toke
 from __future__ import annotations
 
 from bisect import bisect_left
-from dataclasses import dataclass
-from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vkdelegate.api.generation import parts
-from vkdelegate.backend import operators
 from vkdelegate.errors import Error, ExportError
-from vkdelegate.huggingface.attention import Layer, MaskRule, last_logits, unsupported
+from vkdelegate.huggingface.attention import Layer, MaskRule, unsupported
+from vkdelegate.huggingface.decoder import CacheLayout, Decoder, last_logits
+from vkdelegate.huggingface.recurrence import Memory
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 1024
 _MOST_WORK = 4 * 10**9  # parameters times tokens
 _COMMON_TOKENS = 20_000  # a vocabulary's later entries are rare, special or unused
 
 
-@dataclass(frozen=True)
-class CacheLayout:
-    keys: list[Tensor]  # an example for each layer
-    windows: list[int | None]  # the most tokens that a query sees in each layer
-    switch: int | None  # in a sequence that is longer, all positions are encoded another way
-    logits: Tensor  # an example
+class _Calls(NamedTuple):
+    logits: Tensor
+    layers: list[Layer]
+    memories: list[Memory]
 
 
 def example_tokens(model: Any, length: int) -> Tensor:
@@ -43,37 +40,55 @@ def example_tokens(model: Any, length: int) -> Tensor:
     return tokens
 
 
-def cache_layout(model: Any, context: int) -> CacheLayout:
-    """Refuses a model that a cache of this length would get wrong."""
+def cache_layout(model: Any, context: int, original: Any = None) -> CacheLayout:
+    """Refuses a model that a cache of this length would make differ from the `original`."""
     try:
-        return _Trial(model, context).run()
+        return _Trial(model, model if original is None else original, context).run()
     except (Error, MemoryError):
         raise
     except Exception as error:  # the model's own code runs here
         raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
 
 
+def window_of(rule: MaskRule, longest: int) -> tuple[int | None, int]:
+    """The window that a mask starts with, and how many queries keep to both of its edges."""
+    zero, queries = torch.tensor(0), torch.arange(longest)
+    window = int(rule(zero, zero, queries, zero).expand_as(queries).sum())
+    ages = torch.tensor([-1, 0, 1, window // 2, window - 1, window])[:, None]
+    keys = (queries - ages).clamp(0, longest - 1)
+    expected = (keys <= queries) & (keys > queries - window)
+    wrong = (rule(zero, zero, queries, keys) != expected).any(0)
+    return window if window < longest else None, int(queries[wrong][0]) if wrong.any() else longest
+
+
 class _Trial:
-    def __init__(self, model: Any, context: int) -> None:
-        self._model, self._own_attention = model, model.config._attn_implementation
+    def __init__(self, model: Any, original: Any, context: int) -> None:
+        self._model, self._original = model, original
         self._longest = context  # lowered by each finding
         self._reason = ""  # for the latest one
         affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
         self._tokens = example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
 
     def run(self) -> CacheLayout:
-        logits, layers = self._observe([0, 1], masks=True)
-        if not layers:
+        logits, layers, memories = self._observe([0, 1], masks=True)
+        if not layers and not memories:
             raise unsupported("its layers do not go through AttentionInterface")
+        if any(layer.bias is not None for layer in layers):
+            raise unsupported("its attention uses position_bias")
+        if logits.isfinite().all() and self._has_other_memory():
+            raise unsupported(
+                "a token reaches the next by something other than AttentionInterface "
+                "and the convolutions and recurrences of Mamba and DeltaNet"
+            )
         windows = {rule: self._window(rule) for rule in {layer.rule for layer in layers}}
         config = self._model.config.get_text_config()
         if getattr(config, "attn_temperature_tuning", False):  # too far off for `_compare`
             self._limit(config.floor_scale - 1, "it scales queries by a count of its own")
-        switch = self._next_switch(1)
+        switch = self._next_switch(1) if layers else None
         if switch and (second := self._next_switch(switch)):
             self._limit(second, "its positions change with the length more than once")
-        keys = [layer.key for layer in layers]
-        layout = CacheLayout(keys, [windows[layer.rule] for layer in layers], switch, logits)
+        by_layer = [windows[layer.rule] for layer in layers]
+        layout = CacheLayout(layers, by_layer, memories, switch, logits)
         self._compare(layout)
         if self._reason:
             raise ExportError(
@@ -88,37 +103,44 @@ class _Trial:
         if longest < self._longest:
             self._longest, self._reason = longest, reason
 
-    def _observe(self, positions: list[int], masks: bool = False) -> tuple[Tensor, list[Layer]]:
-        """What each layer is asked. Attention gives zeros, so no token reaches another by it."""
-        layers = []
+    def _observe(self, positions: list[int], masks: bool = False) -> _Calls:
+        """What each layer is asked. It gives zeros, so no token reaches another by it."""
+        layers: list[Layer] = []
+        memories: list[Memory] = []
 
         def attention(layer: Layer) -> Tensor:
             layers.append(layer)
-            return torch.zeros_like(layer.query).transpose(1, 2).contiguous()
+            return layer.zeros()
 
-        tokens = self._tokens[:, : len(positions)]
-        logits = last_logits(self._model, tokens, torch.tensor(positions), attention, masks=masks)
-        return logits, layers
+        def remember(memory: Memory) -> Tensor:
+            memories.append(memory)
+            return memory.zeros()
+
+        tokens, places = self._tokens[:, : len(positions)], torch.tensor([positions])
+        logits = last_logits(self._model, tokens, places, attention, remember, masks=masks)
+        return _Calls(logits[0], layers, memories)
+
+    def _has_other_memory(self) -> bool:
+        """A NaN shows any way from one token to the next, however little these weights use it."""
+
+        def spoil_first(_: Any, tokens: Any, embedded: Tensor) -> Tensor:
+            return embedded.index_fill(1, torch.tensor([0]), torch.nan)
+
+        with self._model.get_input_embeddings().register_forward_hook(spoil_first):
+            return bool(self._observe([0, 1]).logits.isnan().any())
 
     def _window(self, rule: MaskRule | None) -> int | None:
-        """The window that a mask starts with. Each query must then keep to both of its edges."""
         if rule is None:
             return None
-        zero, queries = torch.tensor(0), torch.arange(self._longest)
-        window = int(rule(zero, zero, queries, zero).expand_as(queries).sum())
-        ages = torch.tensor([-1, 0, 1, window // 2, window - 1, window])[:, None]
-        keys = (queries - ages).clamp(0, len(queries) - 1)
-        expected = (keys <= queries) & (keys > queries - window)
-        wrong = (rule(zero, zero, queries, keys) != expected).any(0)
-        if wrong.any():
-            self._limit(int(queries[wrong][0]), "its mask is neither causal nor a sliding window")
-        return window if window < len(queries) else None
+        window, longest = window_of(rule, self._longest)
+        self._limit(longest, "its mask is neither causal nor a sliding window")
+        return window
 
     def _next_switch(self, position: int) -> int | None:
         """The first later position whose presence changes how this one is encoded."""
 
         def encoded(last: int) -> Tensor:
-            _, layers = self._observe([position, last])
+            layers = self._observe([position, last]).layers
             return torch.cat([each[0, :, 0].flatten() for layer in layers for each in layer[:2]])
 
         def differs(last: int) -> bool:
@@ -137,27 +159,13 @@ class _Trial:
 
     def _disagrees(self, layout: CacheLayout, length: int) -> bool:
         """Whether a prompt and one step, read as `generate` does, end unlike the model itself."""
-        model, tokens = self._model, self._tokens[:, :length]
-        model.config._attn_implementation = self._own_attention
+        model, tokens = self._original, self._tokens[:, :length]
         expected = model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[0, -1].float()
         if not expected.isfinite().all():
             raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
-        caches = [empty_cache(key, length) for key in layout.keys]
-
-        def attention(layer: Layer) -> Tensor:
-            at = next(numbers)
-            caches[at], result = operators.attend(
-                *layer[:3], caches[at], positions[:1], layer.scale, layout.windows[at]
-            )
-            return result  # type: ignore[no-any-return]
-
+        decoder = Decoder(self._model, layout, length)
         for known, wanted in ((0, length - 1), (length - 1, length)):
-            for start, end in parts(known, wanted, layout.switch):
-                numbers, positions = count(), torch.arange(start, end)
-                found = last_logits(model, tokens[:, start:end], positions, attention)
+            for start, end in parts(known, wanted, layout.switch, not decoder.only_goes_forward):
+                decoder(tokens[:, start:end], torch.tensor([start]))
         tolerance = 1e-3 if model.dtype == torch.float32 else 1e-1
-        return not (found - expected).norm() <= tolerance * expected.norm()
-
-
-def empty_cache(key: Tensor, capacity: int, dtype: torch.dtype | None = None) -> Tensor:
-    return key.new_zeros((*key.shape[:2], 2, capacity, key.shape[3]), dtype=dtype)
+        return not (decoder.logits - expected).norm() <= tolerance * expected.norm()

@@ -12,7 +12,7 @@ from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import Expr, Position, Shape, call, where
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
-from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Tensor, ceil_div, round_up
 from vkdelegate.kernels.launch import (
     power_of_two_above,
     team_constants,
@@ -94,7 +94,9 @@ def _records(
         name: (part.shape[2], round_up(part.shape[3], 4 if name in padded else 1))
         for name, part in parts.items()
     }
-    *starts, size = accumulate((round_up(prod(each), 4) for each in shapes.values()), initial=0)
+    # Parts that share no binding's window are written in one stage.
+    sizes = (round_up(prod(shape), BINDING_ALIGNMENT // 4) for shape in shapes.values())
+    *starts, size = accumulate(sizes, initial=0)
     records = builder.empty((*tokens, size), DType.FLOAT32)
     for part, shape, start in zip(parts.values(), shapes.values(), starts, strict=True):
         target, width = records.narrow(2, start, prod(shape)).unflatten(2, shape), part.shape[3]

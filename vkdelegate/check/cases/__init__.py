@@ -6,6 +6,7 @@ from vkdelegate.check.cases import (
     movement,
     products,
     quantized,
+    recurrences,
     rows,
     windows,
 )
@@ -18,6 +19,7 @@ __all__ = [
     "movement",
     "products",
     "quantized",
+    "recurrences",
     "rows",
     "windows",
 ]
