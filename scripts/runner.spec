@@ -13,7 +13,7 @@ import vkdelegate
 FROM_THE_DEVICE = ("libvulkan", "libstdc++", "libgcc_s", "libz.", "libzstd", "libexpat")
 # Each start unpacks the whole file, so what no subcommand uses costs time.
 UNUSED = """torch executorch vkdelegate.backend vkdelegate.partitioner vkdelegate.pytorch
-    vkdelegate.huggingface
+    vkdelegate.huggingface vkdelegate.text.writer
     setuptools pycparser numpy.f2py numpy.testing numpy.fft numpy.polynomial pydoc unittest asyncio
     multiprocessing xml ssl _hashlib readline _decimal bz2 lzma _multibytecodec _codecs_cn
     _codecs_hk _codecs_iso2022 _codecs_jp _codecs_kr _codecs_tw""".split()

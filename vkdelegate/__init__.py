@@ -8,6 +8,7 @@ result = model(x)
 import importlib
 from typing import TYPE_CHECKING
 
+from vkdelegate import errors
 from vkdelegate.errors import (
     DeviceError,
     DeviceLostError,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from vkdelegate.backend.mxfp4 import mxfp4_matmul, quantize_mxfp4
     from vkdelegate.bridge import register
     from vkdelegate.huggingface.causal import export_causal_lm
+    from vkdelegate.huggingface.hub.pretrained import from_pretrained
     from vkdelegate.partitioner import VulkanPartitioner
     from vkdelegate.pytorch.export import export
     from vkdelegate.pytorch.verify import verify
@@ -48,6 +50,7 @@ __all__ = [
     "VulkanPartitioner",
     "export",
     "export_causal_lm",
+    "from_pretrained",
     "generate",
     "load",
     "mxfp4_matmul",
@@ -63,6 +66,7 @@ _HOMES = {
     "VulkanPartitioner": "vkdelegate.partitioner",
     "export": "vkdelegate.pytorch.export",
     "export_causal_lm": "vkdelegate.huggingface.causal",
+    "from_pretrained": "vkdelegate.huggingface.hub.pretrained",
     "generate": "vkdelegate.api.generation",
     "load": "vkdelegate.api.model",
     "mxfp4_matmul": "vkdelegate.backend.mxfp4",
@@ -76,15 +80,9 @@ if not TYPE_CHECKING:  # hidden, so that type checkers still catch a misspelt na
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'vkdelegate' has no attribute {name!r}")
-        try:
+        extra = "hub" if name == "from_pretrained" else "export"
+        with errors.needing_extras(f"vkdelegate.{name}", extra):
             home = importlib.import_module(_HOMES[name])
-        except ModuleNotFoundError as error:
-            if (error.name or "").partition(".")[0] not in ("executorch", "torch"):
-                raise
-            raise ExportError(
-                f"vkdelegate.{name} needs {error.name}, which is not installed. "
-                "Install vkdelegate with its `export` extra."
-            ) from error
         globals()[name] = getattr(home, name)
         return globals()[name]
 

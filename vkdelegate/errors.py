@@ -3,6 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_OPTIONAL_PACKAGES = {
+    "PIL",
+    "executorch",
+    "filelock",
+    "jinja2",
+    "soundfile",
+    "soxr",
+    "tokenizers",
+    "torch",
+    "transformers",
+}
+
 
 class Error(Exception):
     """The base of every error that vkdelegate raises."""
@@ -63,6 +75,21 @@ def only_our_errors(doing: str) -> Iterator[None]:
         raise OutOfMemoryError(f"The host ran out of memory while {doing}{detail}") from None
     except Exception as error:
         raise internal_error(error, doing) from error
+
+
+@contextmanager
+def needing_extras(what: str, extra: str) -> Iterator[None]:
+    """Surrounds imports of packages that the base install lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _OPTIONAL_PACKAGES:
+            raise
+        kind = Error if extra == "text" else ExportError
+        raise kind(
+            f"{what} needs {error.name}, which is not installed. "
+            f"Install vkdelegate with its `{extra}` extra."
+        ) from error
 
 
 def missing_weight_error(name: str) -> FormatError:

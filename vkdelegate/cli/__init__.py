@@ -7,10 +7,26 @@ import sys
 from collections.abc import Sequence
 
 from vkdelegate import __version__
-from vkdelegate.cli import bench, check, devices, inspect, profile, run, terminal, tune, verify
+from vkdelegate.cli import (
+    bench,
+    chat,
+    check,
+    devices,
+    export,
+    generate,
+    inspect,
+    profile,
+    run,
+    terminal,
+    tune,
+    verify,
+)
 from vkdelegate.errors import Error, only_our_errors
 
 _COMMANDS = {
+    "export": export,
+    "generate": generate,
+    "chat": chat,
     "run": run,
     "inspect": inspect,
     "bench": bench,
@@ -20,8 +36,8 @@ _COMMANDS = {
     "check": check,
     "tune": tune,
 }
-if getattr(sys, "frozen", False):  # the runner binary holds no torch
-    del _COMMANDS["verify"]
+if getattr(sys, "frozen", False):  # the runner binary holds none of the extras
+    del _COMMANDS["export"], _COMMANDS["verify"], _COMMANDS["generate"], _COMMANDS["chat"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -84,8 +84,7 @@ def check_output_path(path: Path, count: int) -> None:
         raise Error(f"Cannot write {path}: give an output path that ends in .npz or .npy.")
     if path.suffix.lower() == ".npy" and count != 1:
         raise Error(f"A .npy file holds one array, but the model returns {count}. Use .npz.")
-    with _writing(path):
-        _destination(path)
+    destination(path)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -107,7 +106,7 @@ def _save_npz(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
 def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """The file appears complete or not at all, and a failure leaves an older one as it was."""
     with _writing(path):
-        target = _destination(path)
+        target = destination(path)
         partial = target.with_name(f".vkdelegate-{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
@@ -119,9 +118,9 @@ def write_whole(path: Path, write: Callable[[BinaryIO], object]) -> None:
             partial.unlink(missing_ok=True)
 
 
-def _destination(path: Path) -> Path:
+def destination(path: Path) -> Path:
     """Where its links lead. Renaming a file onto a pipe or a device would destroy that."""
-    with suppress(FileNotFoundError):
+    with _writing(path), suppress(FileNotFoundError):
         if not stat.S_ISREG(path.stat().st_mode):
             raise Error(f"Cannot write {path}: it is not a regular file.")
     target = path.resolve()

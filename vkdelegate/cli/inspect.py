@@ -23,6 +23,9 @@ from vkdelegate.format import pte
 from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.native_reader import Summary, summaries
+from vkdelegate.text.carried import DESCRIPTION, read_settings
+
+_DESCRIBED = ("id", "revision", "model", "task", "context")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,14 +40,24 @@ def execute(options: argparse.Namespace) -> None:
     libraries = list(summaries(file.named_data))
     reports = [_report(file, method) | _native(method, libraries) for method in methods]
     native = [{"targets": each.targets, "bytes": each.byte_size} for each in libraries]
+    described = read_settings(file.files, DESCRIPTION)
+    model = {name: described[name] for name in _DESCRIBED if name in described}
     if options.json:
-        whole = {"file": file.source.name, "native": native, "files": file.files.sizes}
+        whole = {
+            "file": file.source.name,
+            "native": native,
+            "model": model,
+            "files": file.files.sizes,
+        }
         print(json.dumps(whole | {"methods": reports}, indent=2))
         return
     cases = "" if file.test_cases is None else f", bundled with {len(file.test_cases)} test cases"
     print(plain(f"{file.source.name}: {byte_size(len(file.source.data))}{cases}"))
     for each in libraries:
         print(f"Native code: {byte_size(each.byte_size)}, for {', '.join(each.targets)}")
+    if model:
+        print()
+        print_table(("exported from", ""), [*model.items()])
     if file.files:
         print()
         print_table(("carries", "size"), [(n, byte_size(s)) for n, s in file.files.sizes.items()])

@@ -4,43 +4,71 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import TextIO
 
 from vkdelegate.errors import Error, plain
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class _Collected(io.StringIO):
     def __init__(self, destination: TextIO | None) -> None:
         super().__init__()
-        self._is_terminal = destination is not None and destination.isatty()
+        self._destination = destination
 
     def isatty(self) -> bool:
-        return self._is_terminal
+        return self._destination is not None and self._destination.isatty()
 
-
-@contextmanager
-def collected_output() -> Iterator[None]:
-    """Writes at the end what is printed inside, so that a failure to write is known as such."""
-    collected = _Collected(sys.stdout)
-    try:
-        with redirect_stdout(collected):
-            yield
-    finally:
+    def flush(self) -> None:
+        text = self.getvalue()
+        self.truncate(self.seek(0))
         try:
-            _write(collected.getvalue(), sys.stdout)
+            _write(text, self._destination)
         except BrokenPipeError:  # the reader has seen enough
             raise
         except OSError as error:
             raise Error(f"Cannot write to standard output: {error.strerror}.") from None
 
 
+@contextmanager
+def collected_output() -> Iterator[None]:
+    """Holds what is printed until a flush, so that a failure to write is known as such."""
+    collected = _Collected(sys.stdout)
+    try:
+        with redirect_stdout(collected):
+            yield
+    finally:
+        collected.flush()
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Shows them without the line of our source that they come from."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print_note(f"warning: {message}")
+        yield
+
+
 def print_error(error: Error) -> None:
     if sys.stderr is not None:
         with suppress(OSError):
             _write(f"{styled('error:', '1;31', sys.stderr)} {error}\n", sys.stderr)
+
+
+def print_note(text: str, end: str = "\n") -> None:
+    """For what is no part of the result."""
+    with suppress(OSError):
+        _write(harmless(text) + end, sys.stderr)
+
+
+def harmless(text: str) -> str:
+    """Spells out the characters that could drive a terminal, but keeps the text's layout."""
+    return _CONTROLS.sub(lambda found: plain(found[0]), text)
 
 
 def _write(text: str, stream: TextIO | None) -> None:

@@ -90,7 +90,7 @@ def verify(
         inputs, kwargs = None, inputs
     args = () if inputs is None else inputs if isinstance(inputs, tuple | list) else (inputs,)
     with load(data or b"", device=device) as loaded:
-        return _compare(model, loaded, tuple(args), dict(kwargs or {}), tolerance)
+        return compare(model, loaded, tuple(args), dict(kwargs or {}), tolerance)
 
 
 def verify_file(
@@ -101,17 +101,7 @@ def verify_file(
     **options: Any,
 ) -> Verification:
     """`verify` for a .pt2 file."""
-    try:
-        with open(path, "rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise ValueError("it is no .pt2 archive")
-            file.seek(0)
-            program = torch.export.load(file)
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or error
-        raise FormatError(
-            f"Cannot read {path}: {cause}. Give a file that torch.export.save wrote."
-        ) from error
+    program = read_program(path)
     if read_inputs is None:
         return verify(program, tolerance=tolerance, device=device, **options)
     with load(export(program, **options) or b"", device=device) as loaded:
@@ -121,7 +111,21 @@ def verify_file(
             for spec, value in zip(signature.inputs, read_inputs(signature))
         ]
         args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-        return _compare(program, loaded, args, kwargs, tolerance)
+        return compare(program, loaded, args, kwargs, tolerance)
+
+
+def read_program(path: str) -> ExportedProgram:
+    try:
+        with open(path, "rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is no .pt2 archive")
+            file.seek(0)
+            return torch.export.load(file)
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FormatError(
+            f"Cannot read {path}: {cause}. Give a file that torch.export.save wrote."
+        ) from error
 
 
 def _examples(program: ExportedProgram) -> Any:
@@ -138,7 +142,7 @@ def _as_torch(value: Any, dtype: str = "") -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value
 
 
-def _compare(
+def compare(
     model: torch.nn.Module | ExportedProgram,
     loaded: Model,
     args: tuple[Any, ...],
