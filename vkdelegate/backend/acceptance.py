@@ -4,66 +4,73 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Container
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.calls import Call
-from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data, example
+from vkdelegate.backend.conditions import SIZE_ASSERTION
+from vkdelegate.backend.data_sizes import describe_check, samples
+from vkdelegate.backend.symbols import SYMBOLIC, Sample, depends_on_data, example
 from vkdelegate.errors import Error, InternalError, UnsupportedError, internal_error
 from vkdelegate.format.blob_checks import MAX_RANK, MAX_SIZE
 from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.unread import NeedsHost
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.probe import TensorSpec, probe
-
-# Where an element-wise operator takes a number, a rank-0 tensor gives the same answer.
-_SCALAR_OPERANDS = frozenset({"self", "other", "exponent", "min", "max"})
+from vkdelegate.ops.probe import UNREAD, TensorSpec, probe
 
 
-def accept(node: Node, constants: Container[Node] = (), items: Container[Node] = ()) -> Call:
-    """The call that runs this node, or an `UnsupportedError` with the reason why there is none.
-
-    `items` are the calls of `.item()` whose results stay on the GPU.
-    """
+def accept(node: Node, constants: Container[Node] = ()) -> Call:
+    """The call that runs this node, or an `UnsupportedError` with the reason why there is none."""
     if calls.name_of(node) == calls.ITEM:
-        tensor_spec(node.all_input_nodes[0].meta["val"])
-        return Call("aten.view_copy", {"self": node.args[0], "size": ()})
+        operand = node.all_input_nodes[0].meta["val"]
+        tensor_spec(operand, next(samples([operand])))
+        return calls.describe(node)
+    if calls.name_of(node) == SIZE_ASSERTION:
+        return Call("sym.check", {"self": node.args[0], "text": describe_check(node)})
     call = calls.describe(node)
-    for name, operand in call.operands():
-        if operand in items and not _takes_tensor_for(name, node):
-            raise UnsupportedError("it needs the result of .item() on the host")
-    if call.op == "aten.scalar_tensor" and call.args["s"] in items:
-        dtype = node.meta["val"].dtype
-        call = calls.bind(torch.ops.aten._to_copy.default, (call.args["s"],), {"dtype": dtype})
     if call.function == "aten.as_strided_copy" and not _is_row_major(call.args["self"].meta["val"]):
         raise UnsupportedError("its strides refer to a layout that is not row-major")
-    check(node, call, constants, items)
+    check(node, call, constants)
     return call
 
 
-def check(
-    node: Node, call: Call, constants: Container[Node] = (), items: Container[Node] = ()
-) -> None:
-    """Raises `UnsupportedError` unless lowering `call` gives the results that `node` has."""
+def check(node: Node, call: Call, constants: Container[Node] = ()) -> None:
+    """Raises `UnsupportedError` unless lowering `call` gives the results that `node` has.
 
+    Where sizes depend on data, it is enough that some data would suit it.
+    """
+    refusals = []
+    for sample in samples(operand.meta.get("val") for _, operand in call.operands()):
+        try:
+            return _check_at(sample, node, call, constants)
+        except UnsupportedError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _check_at(sample: Sample, node: Node, call: Call, constants: Container[Node]) -> None:
     def operand_spec(operand: Node) -> Any:
         value = operand.meta.get("val")
-        if operand in items:
-            return TensorSpec((), calls.dtype_of(operand.all_input_nodes[0].meta["val"].dtype))
         if operand in constants and stands_for_scalar(value):
             return TensorSpec((), DType.FLOAT32)
-        return _spec_within_pt2e(value) if is_pt2e and _is_dynamic_scale(operand) else spec(value)
+        is_scale = is_pt2e and _is_dynamic_scale(operand)
+        return _spec_within_pt2e(value) if is_scale else spec(value, sample)
 
     is_pt2e = call.op.startswith("quantized_decomposed.")
     arguments = call.arguments(operand_spec)
-    result_spec = _spec_within_pt2e if _is_dynamic_scale(node) else spec
+    result_spec = _spec_within_pt2e if _is_dynamic_scale(node) else partial(spec, sample=sample)
     expected = {index: result_spec(value) for index, value in _used_results(node)}
     if call.op not in OPERATORS:
         raise UnsupportedError("the operator has no GPU implementation")
     try:
         found = probe(call.op, arguments)
+    except NeedsHost:  # for its size, which a rewrite supplies
+        return
     except InternalError:
         raise
     except Error as error:
@@ -92,26 +99,33 @@ def _takes(op: str, arguments: tuple[Any, ...]) -> bool:
     return True
 
 
-def spec(value: Any) -> Any:
-    """A value as a lowering sees it, at the example's sizes."""
+def spec(value: Any, sample: Sample) -> Any:
+    """A value as a lowering sees it, at the example's sizes and the sample's."""
     if isinstance(value, torch.Tensor):
-        return tensor_spec(value)
+        return tensor_spec(value, sample)
     if not isinstance(value, (*SYMBOLIC, int, float)):
         raise UnsupportedError("it uses a value that is neither a tensor nor a number")
-    if depends_on_data(value):
-        raise UnsupportedError("it uses a number that the host reads from a tensor")
-    return example(value)
+    return _number(value, sample)
 
 
-def tensor_spec(tensor: torch.Tensor) -> TensorSpec:
+def _number(number: Any, sample: Sample) -> Any:
+    if not depends_on_data(number):
+        return example(number)
+    if not free_unbacked_symbols(number) <= sample.keys():
+        return UNREAD
+    try:
+        return example(number, sample)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise UnsupportedError(f"{number} has no value") from error
+
+
+def tensor_spec(tensor: torch.Tensor, sample: Sample) -> TensorSpec:
     dtype = calls.dtype_of(tensor.dtype)
     if tensor.layout is not torch.strided:
         raise UnsupportedError("sparse tensors stay on the CPU")
     if tensor.dim() > MAX_RANK:
         raise UnsupportedError(f"tensors of rank above {MAX_RANK} stay on the CPU")
-    if depends_on_data(tensor):
-        raise UnsupportedError("a shape depends on the data in a tensor")
-    shape = tuple(map(example, tensor.shape))
+    shape = tuple(_number(size, sample) for size in tensor.shape)
     if max(shape, default=0) > MAX_SIZE:
         raise UnsupportedError(f"dimensions longer than {MAX_SIZE:,} stay on the CPU")
     return TensorSpec(shape, dtype)
@@ -119,7 +133,7 @@ def tensor_spec(tensor: torch.Tensor) -> TensorSpec:
 
 def fits_gpu(value: Any) -> bool:
     try:
-        spec(value)
+        spec(value, {})
     except UnsupportedError:
         return False
     return True
@@ -138,23 +152,16 @@ def _spec_within_pt2e(tensor: Any) -> TensorSpec:
     """PT2E passes a float32 scale from one of its operators to the next as float64."""
     if tensor.dtype is torch.float64:
         return TensorSpec(tuple(tensor.shape), DType.FLOAT32)
-    return tensor_spec(tensor)
-
-
-def _takes_tensor_for(name: str, node: Node) -> bool:
-    target = calls.overload(node)
-    if target is torch.ops.aten.scalar_tensor.default:
-        return True
-    return target is not None and torch.Tag.pointwise in target.tags and name in _SCALAR_OPERANDS
+    return tensor_spec(tensor, {})
 
 
 def _is_row_major(tensor: torch.Tensor) -> bool:
-    step = 1
+    step, value = 1, partial(_number, sample=next(samples([*tensor.shape, *tensor.stride()])))
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride())):
-        if example(size) != 1 and example(stride) != step:
+        if value(size) != 1 and value(stride) != step:
             return False
-        step *= example(size)
-    return bool(example(tensor.storage_offset()) == 0)
+        step *= value(size)
+    return bool(value(tensor.storage_offset()) == 0)
 
 
 def _used_results(node: Node) -> list[tuple[Any, Any]]:
@@ -167,7 +174,14 @@ def _used_results(node: Node) -> list[tuple[Any, Any]]:
 
 def _agrees(given: Any, wanted: Any) -> bool:
     if isinstance(wanted, TensorSpec):
-        return isinstance(given, TensorSpec) and _show(given) == _show(wanted)
+        return (
+            isinstance(given, TensorSpec)
+            and (given.dtype, len(given.shape)) == (wanted.dtype, len(wanted.shape))
+            and all(
+                one == other or UNREAD in (one, other)
+                for one, other in zip(given.shape, wanted.shape)
+            )
+        )
     return isinstance(given, int | float)
 
 

@@ -15,7 +15,7 @@ from vkdelegate.backend import calls, quantization
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.conditions import add_checks
 from vkdelegate.backend.partition import Partition
-from vkdelegate.backend.symbols import example
+from vkdelegate.backend.symbols import SYMBOLIC
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
 
@@ -116,8 +116,6 @@ class GraphBuilder:
             self._indices[node] = self._indices[call.args["self"]]
             return
         examples = calls.results(node)
-        if node in self._partition.placement.items:
-            examples = calls.results(call.args["self"])
         arguments = call.arguments(lambda operand: Ref(self._indices[operand]))
         outputs = self._append(call.op, arguments, examples, node, half=node in self._halves)
         if not isinstance(node.meta.get("val"), list | tuple):
@@ -169,4 +167,5 @@ def _value(name: str, result: Any) -> Value:
     if result is None or isinstance(result, torch.Tensor):
         # A result that nothing uses may be absent, or of a type that the GPU lacks.
         return Value(name, calls.DTYPES.get(getattr(result, "dtype", torch.float32), DType.FLOAT32))
-    return Value(name, _SCALAR_TYPES[type(example(result))], role=Role.SCALAR)
+    kind = result.node.pytype if isinstance(result, SYMBOLIC) else type(result)
+    return Value(name, _SCALAR_TYPES[kind], role=Role.SCALAR)

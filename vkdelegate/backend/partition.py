@@ -15,7 +15,7 @@ from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import check, stands_for_scalar
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.options import MethodFacts, Options
-from vkdelegate.backend.placement import place_calls
+from vkdelegate.backend.placement import is_assertion, place_calls
 from vkdelegate.backend.quantization import DEQUANTIZERS
 from vkdelegate.backend.symbols import SymbolTable
 from vkdelegate.errors import ExportError, UnsupportedError
@@ -63,7 +63,7 @@ class Partition:
 
     def _live_calls(self) -> tuple[dict[Node, Call], list[Node]]:
         """The calls that the results need, in order, and the constants that those read."""
-        needed = {*self.outputs, *self.updates.values()}
+        needed = {*self.outputs, *self.updates.values(), *filter(is_assertion, self.placement.run)}
         live, stored = {}, []
         for node in reversed(self.program.graph.nodes):
             if node not in needed:
@@ -100,7 +100,7 @@ class Partition:
             if number is not None:
                 direct = call.with_args(other=number)
                 try:
-                    check(node, direct, self.placement.origins, self.placement.items)
+                    check(node, direct, self.placement.origins)
                 except UnsupportedError:
                     return call
                 return direct

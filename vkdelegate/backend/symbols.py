@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -17,27 +18,38 @@ from vkdelegate.format.graph import Extent, Symbol
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 Bounds = dict[Any, Symbol]  # by SymPy symbol
+Sample = dict[Any, Any]  # a number for each SymPy symbol that stands for data
 
 
-def example(number: Any) -> Any:
+def example(number: Any, sample: Sample | None = None) -> Any:
     """The value that a size had for the example inputs. Unlike `int()`, this adds no guard."""
     if not isinstance(number, SYMBOLIC):
         return number
-    kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(number)]
-    return kind(number.node.hint)
+    node = number.node
+    if sample or node.hint is None:
+        return node.pytype(node.expr.xreplace(hints(node.shape_env) | (sample or {})))
+    return node.pytype(node.hint)
+
+
+def hints(environment: Any) -> Sample:
+    """The example's value of each symbol of the inputs. torch 2.11 has only the second name."""
+    name = "backed_var_to_val" if hasattr(environment, "backed_var_to_val") else "var_to_val"
+    return dict(getattr(environment, name))
+
+
+def numbers_in(value: Any) -> Sequence[Any]:
+    return value.shape if isinstance(value, torch.Tensor) else (value,)
 
 
 def depends_on_data(value: Any) -> bool:
     """Whether this number, or this tensor's shape, is only known once the GPU has run."""
-    numbers = value.shape if isinstance(value, torch.Tensor) else (value,)
-    return any(isinstance(n, SYMBOLIC) and free_unbacked_symbols(n) for n in numbers)
+    return any(isinstance(n, SYMBOLIC) and free_unbacked_symbols(n) for n in numbers_in(value))
 
 
 def shape_environment(program: ExportedProgram) -> Any:
     """What torch knows of a program's symbols. One object lasts through all of its lowering."""
     for node in program.graph.find_nodes(op="placeholder"):
-        value = node.meta.get("val")
-        for number in value.shape if isinstance(value, torch.Tensor) else (value,):
+        for number in numbers_in(node.meta.get("val")):
             if isinstance(number, SYMBOLIC):
                 return number.node.shape_env
     return None
@@ -87,6 +99,8 @@ class SymbolTable:
         expression = size.node.expr if isinstance(size, SYMBOLIC) else sympy.Integer(size)
         if expression.is_number:
             return int(expression)
+        for each in free_unbacked_symbols(expression):
+            self._ranges[each] = size.node.shape_env.bound_sympy(each)
         offset, term = expression.as_coeff_Add()
         scale, symbol = term.as_coeff_Mul()
         if symbol in self._bounds and scale.is_Integer and scale > 0 and offset.is_Integer:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from vkdelegate.compiler import submissions
 from vkdelegate.compiler.compute_graph import ComputeGraph
-from vkdelegate.compiler.lowering import Lowered
+from vkdelegate.compiler.delivery import Lowered
 from vkdelegate.compiler.nodes import DispatchNode, for_slices
 from vkdelegate.format.executable import (
     BufferKind,
@@ -17,6 +17,7 @@ from vkdelegate.format.executable import (
     Port,
 )
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Storage, Tensor, round_up
+from vkdelegate.ir.unread import Padded, Unread
 
 
 def assemble(graph: ComputeGraph, data_keys: Mapping[Storage, str]) -> Executable:
@@ -31,14 +32,12 @@ class _Assembly:
         self._buffers = [BufferSpec(BufferKind.ARENA, size) for size in graph.memory.arenas]
         self._addresses = dict(graph.memory.places)  # a buffer and an offset
 
-        ends = [
-            each.storage for each in (*graph.inputs, *graph.outputs) if isinstance(each, Tensor)
-        ]
+        ends = _storages((*graph.inputs, *graph.outputs))
         storages = dict.fromkeys([*ends, *graph.storages])
         self._flagged = [node for node in graph.nodes if node.fault_flag in storages]
         self._pack(BufferKind.FLAGS, [node.fault_flag for node in self._flagged])
-        results = [each.storage for each in graph.outputs if isinstance(each, Tensor)]
-        for storage in results:
+        tensors = [each.tensor if isinstance(each, Padded) else each for each in graph.outputs]
+        for storage in [each.storage for each in tensors if isinstance(each, Tensor)]:
             if (
                 storage.place is Place.HOST
                 and storage.byte_size >= graph.target.tuning.least_lent_bytes
@@ -64,6 +63,7 @@ class _Assembly:
             list(map(self._port, graph.outputs)),
             graph.faults,
             [_overflow_message(node.step.layer) for node in self._flagged],
+            rest=graph.rest,
         )
 
     def _pack(self, kind: BufferKind, storages: list[Storage]) -> None:
@@ -93,9 +93,26 @@ class _Assembly:
         return [(part, work / count) for part in submissions.sliced(whole, count)]
 
     def _port(self, value: Lowered) -> Port | bool | int | float:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | Padded | Unread):
             return value
-        return Port(value.dtype, value.shape, *self._addresses[value.storage])
+        tensor = value if isinstance(value, Tensor) else value.tensor
+        sizes = enumerate(value.sizes if isinstance(value, Padded) else ())
+        counts = tuple(
+            (dim, self._addresses[size.tensor.storage][1])
+            for dim, size in sizes
+            if isinstance(size, Unread)
+        )
+        place = self._addresses[tensor.storage]
+        return Port(tensor.dtype, tensor.shape, *place, counts, isinstance(value, Unread))
+
+
+def _storages(values: Iterable[Lowered]) -> Iterator[Storage]:
+    for value in values:
+        if isinstance(value, Padded | Unread):
+            yield value.tensor.storage
+            yield from _storages(value.sizes if isinstance(value, Padded) else ())
+        elif isinstance(value, Tensor):
+            yield value.storage
 
 
 def _overflow_message(layer: str) -> str:

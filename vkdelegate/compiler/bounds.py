@@ -55,7 +55,8 @@ def check_inputs(graph: Graph, inputs: Sequence[Any]) -> None:
         values.update(zip(node.outputs, [OPERATORS[node.op].lower(None, *arguments)]))
 
 
-def check_result(graph: Graph, value: Value, shape: tuple[int, ...], sizes: Sizes) -> None:
+def check_result(graph: Graph, value: Value, shape: Sequence[int | None], sizes: Sizes) -> None:
+    """A size of None depends on data."""
     wanted = [_size_in_call(size, sizes) for size in value.shape]
     if _fits(shape, wanted):
         return
@@ -78,11 +79,14 @@ def _size_in_call(size: int | Extent, sizes: Sizes) -> int | None:
     return sizes[size.symbol] * size.scale + size.offset if size.symbol in sizes else None
 
 
-def _fits(shape: Sequence[int], wanted: Sequence[int | None], squeezed: bool = False) -> bool:
+def _fits(
+    shape: Sequence[int | None], wanted: Sequence[int | None], squeezed: bool = False
+) -> bool:
     """With `squeezed`, dimensions of size 1 may be gone: the trace took them for larger."""
     if not wanted:
         return not shape
-    if shape and wanted[0] in (shape[0], None) and _fits(shape[1:], wanted[1:], squeezed):
+    agrees = shape and (shape[0] is None or wanted[0] in (shape[0], None))
+    if agrees and _fits(shape[1:], wanted[1:], squeezed):
         return True
     return squeezed and wanted[0] in (1, None) and _fits(shape, wanted[1:], squeezed)
 

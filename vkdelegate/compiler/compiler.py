@@ -13,8 +13,9 @@ from typing import NamedTuple
 from vkdelegate.compiler.assembly import assemble
 from vkdelegate.compiler.bounds import check_shapes
 from vkdelegate.compiler.compute_graph import ComputeGraph
+from vkdelegate.compiler.delivery import Lowered
 from vkdelegate.compiler.held import HeldTensors
-from vkdelegate.compiler.lowering import Lowered, Lowering
+from vkdelegate.compiler.lowering import Lowering
 from vkdelegate.errors import InputError
 from vkdelegate.format.executable import Executable
 from vkdelegate.format.graph import Graph, Role, Value
@@ -94,8 +95,8 @@ class GraphCompiler:
         shapes = [each.shape if isinstance(each, Tensor) else () for each in lowered]
         sizes, work = check_shapes(self._graph, shapes), Work(self._compiler.prepacks)
         place = Place.CALLER if on_device else Place.HOST
-        outputs = self._lowering.lower(work, lowered, sizes, place)
-        return ComputeGraph(self._compiler.target, work, lowered, outputs)
+        outputs, rest = self._lowering.lower(work, lowered, sizes, place)
+        return ComputeGraph(self._compiler.target, work, lowered, outputs, rest)
 
 
 def _placeholder(declared: Value, given: Input | float) -> Lowered:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from vkdelegate.compiler.checks import as_error, check_dispatch
+from vkdelegate.compiler.delivery import Lowered
 from vkdelegate.compiler.fusion import fuse
 from vkdelegate.compiler.joins import place_parts
-from vkdelegate.compiler.lowering import Lowered
 from vkdelegate.compiler.memory_plan import plan_memory
 from vkdelegate.compiler.nodes import DispatchNode
 from vkdelegate.compiler.schedule import schedule
+from vkdelegate.format.executable import Rest
 from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Work
 from vkdelegate.ir.step import POINTWISE
@@ -26,7 +27,9 @@ class ComputeGraph:
         work: Work,
         inputs: Sequence[Lowered] = (),
         outputs: Sequence[Lowered] = (),
+        rest: Rest | None = None,
     ) -> None:
+        self.rest = rest
         self.target, self.inputs, self.outputs, self.faults = target, inputs, outputs, work.faults
         try:
             fused = [

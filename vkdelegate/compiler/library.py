@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
 from vkdelegate.errors import Error, ExportError, InputError, UnsupportedError
+from vkdelegate.format.executable import Executable, Port
 from vkdelegate.format.graph import Graph
 from vkdelegate.format.native import Delegate, Key, Library, Rung
 from vkdelegate.format.native_tapes import Taper, bits_of
@@ -52,7 +53,7 @@ def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
             for n in (each.shape if isinstance(each, Input) else [bits_of(each)])
         )
         try:
-            tapes[key] = tapes.get(key) or taper.tape(compiler.compile(inputs))
+            tapes[key] = tapes.get(key) or taper.tape(_whole(job, compiler.compile(inputs)))
             kept.append(sizes)
         except InputError as error:
             refusal = error
@@ -63,6 +64,18 @@ def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
     if not kept:
         raise ExportError(f"{job.method!r} runs at none of the sizes to compile. {refusal}")
     return Delegate(describe_sizes(kept), tapes)
+
+
+def _whole(job: Job, executable: Executable) -> Executable:
+    if executable.rest:
+        raise ExportError(
+            f"native cannot compile {job.method!r} ahead of time, as the host would have to read "
+            f"data in mid-call: {executable.rest.reason}. Bound that size with torch._check or a "
+            "slice, write the call with a mask instead, or export without `native`."
+        )
+    if any(isinstance(p, Port) and (p.counts or p.is_number) for p in executable.outputs):
+        raise ExportError(f"native cannot compile {job.method!r}: a result's size depends on data.")
+    return executable
 
 
 def describe_sizes(all_sizes: Sequence[Sizes]) -> str:

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from vkdelegate.compiler import rewrites
 from vkdelegate.compiler.bounds import Sizes, check_result
 from vkdelegate.compiler.checks import as_error
+from vkdelegate.compiler.delivery import Delivery, Lowered, is_far
+from vkdelegate.compiler.phases import Rests
 from vkdelegate.compiler.repeats import Repeats
 from vkdelegate.compiler.rewrites.matching import rewrite
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.executable import Rest
 from vkdelegate.format.graph import Graph, Node, Ref, Role
 from vkdelegate.format.target import Features, Target
 from vkdelegate.ir.builder import Builder, CallContext, Work
 from vkdelegate.ir.step import MAX_BINDINGS, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage, Tensor, check_shape
-from vkdelegate.kernels.pointwise import copy_words
+from vkdelegate.ir.unread import Bounded, NeedsHost, Padded, Unread
 from vkdelegate.ops import OPERATORS
+from vkdelegate.ops.bounded.numbers import number_in
+from vkdelegate.ops.bounded.padding import extents, fitted
+from vkdelegate.ops.bounded.table import apply_bounded, only_if
 
-Lowered: TypeAlias = "Tensor | int | float | bool"
+_Apply: TypeAlias = Callable[[Builder, str, Sequence[Any]], list[Any]]
 
 
 class Lowering:
@@ -38,6 +45,7 @@ class Lowering:
         try:
             self._graph = rewrite(
                 graph,
+                rewrites.count_first,
                 rewrites.fuse_rms_norm,
                 partial(rewrites.merge_linears, target.features.max_binding_bytes),
                 rewrites.fuse_attention,
@@ -45,13 +53,15 @@ class Lowering:
             )
         except Exception as error:
             raise as_error(error, "the model's graph") from error
+        self._rests = Rests(self._graph)
         uses = Counter(index for node in graph.nodes for index in node.inputs())
         uses.update([*graph.outputs, *(new for _, new in graph.updates)])
         replaced = {new: resident[state] for state, new in graph.updates if uses[state] == 1}
+        added = range(len(graph.values), len(self._graph.values))  # by the rewrites
         self._contexts = [
             CallContext(
                 node.half,
-                wanted=tuple(uses[index] > 0 for index in node.outputs),
+                wanted=tuple(uses[index] > 0 or index in added for index in node.outputs),
                 expendable=replaced.get(node.outputs[0]) if node.outputs else None,
                 fast=node.fast,
             )
@@ -60,41 +70,69 @@ class Lowering:
 
     def lower(
         self, work: Work, inputs: Sequence[Lowered], sizes: Sizes, output_place: Place
-    ) -> list[Lowered]:
-        """Adds the graph's steps to `work`, and returns its outputs."""
+    ) -> tuple[list[Lowered], Rest | None]:
+        """Adds the graph's steps to `work`. Returns its outputs, or else the inputs of its rest."""
         graph, target = self._graph, self._target
         values: dict[int, Any] = dict(self._resident)
+        put_off: dict[int, str] = {}
         repeats, where = Repeats(), "the model's inputs"
         try:
             builder = Builder(target, work, layer="input")
             for index, given in zip(graph.inputs, inputs, strict=True):
                 values[index] = given
-                if isinstance(given, Tensor) and _is_far(given.storage.place, target.features):
+                if isinstance(given, Tensor) and is_far(given.storage.place, target.features):
                     values[index] = builder.copy(given)
-            for node, context in zip(graph.nodes, self._contexts, strict=True):
+            unread: set[int] = set()
+            for at, (node, context) in enumerate(zip(graph.nodes, self._contexts, strict=True)):
                 where = f"{node.op} in {node.layer}" if node.layer else node.op
-                self._lower_node(Builder(target, work, context, node.layer), node, values, repeats)
+                if put_off and not all(index in values for index in node.inputs()):
+                    put_off[at] = ""
+                elif unread and not unread.isdisjoint(node.inputs()):
+                    builder = Builder(target, work, replace(context, expendable=None), node.layer)
+                    try:
+                        unread.update(self._lower_node(builder, node, values, self._bounded(node)))
+                    except NeedsHost as need:
+                        put_off[at] = _waits(node, need)
+                else:
+                    builder = Builder(target, work, context, node.layer)
+                    unread.update(self._lower_node(builder, node, values, repeats.apply))
             where = "the model's results"
-            self._check_results(values, sizes)
             builder = Builder(target, work, layer="output")
-            outputs = [_deliver(builder, values[index], output_place) for index in graph.outputs]
+            if unread and (rest := self._rests.after(values, put_off)):
+                deliver = Delivery(builder, Place.CALLER)
+                return [deliver(values[index]) for index in rest.graph.inputs], rest
+            self._check_results(values, sizes)
+            deliver = Delivery(builder, output_place)
+            outputs = [deliver(values[index]) for index in graph.outputs]
             updates = [(values[state], values[new]) for state, new in graph.updates]
             _update(Builder(target, work, layer="state"), updates)
         except Exception as error:
             raise as_error(error, where) from error
-        return outputs
+        return outputs, None
 
     def _check_results(self, values: dict[int, Any], sizes: Sizes) -> None:
         graph = self._graph
         for declared, index in (*zip(graph.outputs, graph.outputs), *graph.updates):
             if graph.values[declared].role is not Role.SCALAR:
-                check_result(graph, graph.values[declared], values[index].shape, sizes)
+                check_result(graph, graph.values[declared], _shape(values[index]), sizes)
+
+    def _bounded(self, node: Node) -> _Apply:
+        def apply(builder: Builder, op: str, arguments: Sequence[Any]) -> list[Any]:
+            results = apply_bounded(builder, op, arguments)
+            for index, result, wanted in zip(node.outputs, results, builder.context.wanted):
+                # A tensor of rank 0 stands in for a number, but may promote types differently.
+                if wanted and isinstance(result, Tensor | Padded):
+                    only_if(Padded.of(result).tensor.dtype is self._graph.values[index].dtype)
+            return results
+
+        return apply
 
     def _lower_node(
-        self, builder: Builder, node: Node, values: dict[int, Any], repeats: Repeats
-    ) -> None:
-        first_step = len(builder.work.steps)
-        results = repeats.apply(builder, node.op, _resolve(node.args, values))
+        self, builder: Builder, node: Node, values: dict[int, Any], apply: _Apply
+    ) -> list[int]:
+        """Returns those of its results that are unread."""
+        first_step, unread = len(builder.work.steps), []
+        results = apply(builder, node.op, _resolve(node.args, values))
         if len(results) != len(node.outputs):
             raise ValueError(f"it gives {len(results)} results, not {len(node.outputs)}")
         for index, result, wanted in zip(node.outputs, results, builder.context.wanted):
@@ -103,15 +141,22 @@ class Lowering:
                 continue
             declared = self._graph.values[index]
             if declared.role is Role.SCALAR:
-                if not isinstance(result, int | float):
+                if node.op == "aten._local_scalar_dense":
+                    values[index] = result = number_in(builder, result)
+                if not isinstance(result, int | float | Unread):
                     raise TypeError(f"it gives {result!r}, not a number")
+                unread += [index] * isinstance(result, Unread)
                 continue
-            if not isinstance(result, Tensor) or result.dtype is not declared.dtype:
+            tensor = result.tensor if isinstance(result, Padded) else result
+            if not isinstance(tensor, Tensor) or tensor.dtype is not declared.dtype:
                 raise TypeError(f"it gives {result!r}, not a tensor of {declared.dtype}")
-            check_shape(result.shape)
-            storage = result.storage
-            if node.half and storage.dtype is DType.FLOAT32 and storage in builder.created:
+            check_shape(tensor.shape)
+            storage = tensor.storage
+            if tensor is not result:  # it is never narrowed, as its padding might overflow
+                unread.append(index)
+            elif node.half and storage.dtype is DType.FLOAT32 and storage in builder.created:
                 _narrow(storage, builder.work.steps[first_step:], builder.features)
+        return unread
 
 
 def _narrow(storage: Storage, steps: list[Step], features: Features) -> None:
@@ -138,25 +183,22 @@ def _resolve(arguments: tuple[Any, ...], values: dict[int, Any]) -> tuple[Any, .
     )
 
 
-def _is_far(place: Place, features: Features) -> bool:
-    """Whether shaders reach it across a bus."""
-    return place is Place.HOST and not features.unified_memory
+def _waits(node: Node, need: NeedsHost) -> str:
+    place = f" in {node.layer}" * bool(node.layer) + f" at {node.source}" * bool(node.source)
+    why = f", as {need}" if need.args else ""
+    return f"{node.op}{place} needs a size or a number that depends on data{why}"
 
 
-def _deliver(builder: Builder, value: Lowered, place: Place) -> Lowered:
-    if not isinstance(value, Tensor):
-        return value
-    output = Tensor(Storage(value.dtype, value.numel, place), value.dtype, value.shape)
-    if _is_far(place, builder.features) and value.dtype.bits < 32:
-        # Narrow elements may be stored with atomics, which do not always work across a bus.
-        copy_words(builder, builder.compute(value, value.dtype, order=range(value.rank)), output)
-    else:
-        builder.write(output, value)
-    return output
+def _shape(value: Bounded) -> tuple[int | None, ...]:
+    return tuple([None if isinstance(size, Unread) else size for size in Padded.of(value).sizes])
 
 
-def _update(builder: Builder, updates: list[tuple[Tensor, Tensor]]) -> None:
-    changed = [(state, new) for state, new in updates if new is not state]
+def _update(builder: Builder, updates: list[tuple[Tensor, Bounded]]) -> None:
+    changed = [
+        (state, fitted(builder, new, extents(Padded.of(state))).tensor)
+        for state, new in updates
+        if new is not state
+    ]
     # A new value that is a view of some state must be read before any state is written.
     safe = [builder.copy(new) if new.storage.place is Place.STATE else new for _, new in changed]
     for (state, _), new in zip(changed, safe, strict=True):

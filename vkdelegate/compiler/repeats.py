@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Storage, Tensor
+from vkdelegate.ir.unread import holds_unread
 from vkdelegate.ops.table import apply
 
 
@@ -44,7 +45,8 @@ class Repeats:
         results = apply(builder, op, arguments)
         created = {storage: storage.twin() for storage in builder.created}
         call = _LoweredCall(list(given), created, work.steps[first_step:], results)
-        if call.steps and len(work.faults) == first_fault and call.is_self_contained():
+        is_plain = call.steps and len(work.faults) == first_fault and not holds_unread(results)
+        if is_plain and call.is_self_contained():
             self._calls[key] = call
         return results
 

@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.graph import Graph
 
 FLAG_PITCH = 256  # bytes from one fault flag to the next, each of which starts a binding
 OVERFLOW = 0xFFFFFFFF
@@ -54,12 +55,26 @@ class Dispatch(NamedTuple):
 
 
 class Port(NamedTuple):
-    """Where the row-major elements of an input or an output lie."""
+    """Where the row-major elements of an input or an output lie.
+
+    The sizes of an output may depend on data. `shape` then has their bounds, and the elements are
+    row-major for the true sizes.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
     buffer: int
     offset: int = 0
+    counts: tuple[tuple[int, int], ...] = ()  # a dimension, and where in HOST its size is, as int64
+    is_number: bool = False  # its one element is a result of `.item()`, not a tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Rest:
+    """What is left to run once the host has read some numbers. See compiler/phases.py."""
+
+    graph: Graph
+    reason: str
 
 
 Stage: TypeAlias = list[Dispatch]  # independent dispatches. A barrier follows each stage.
@@ -79,6 +94,7 @@ class Executable:
     overflows: list[str] = field(default_factory=list)  # what OVERFLOW means, for each flag
     # Each fills its one output, a packed weight, and comes after those whose outputs it reads.
     prepacks: list[Executable] = field(default_factory=list)
+    rest: Rest | None = None  # takes the outputs as its inputs. Such an executable is never stored.
 
     @property
     def stages(self) -> list[Stage]:

@@ -61,6 +61,7 @@ class Work:
     faults: list[str] = field(
         default_factory=list
     )  # what each value of the fault flag means, from 1
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # what several calls would each make
 
 
 class Builder:

@@ -25,6 +25,7 @@ def convert(builder: Builder, x: Tensor, dtype: DType | None, *placement: object
 
 @operator("_local_scalar_dense")
 def item(builder: Builder, x: Tensor) -> Tensor:
+    """Where the graph declares a number, lowering makes an unread one of this."""
     return builder.reshape(x, ())
 
 

@@ -62,7 +62,7 @@ def is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (DType.BOOL, DType.UINT8)
 
 
-def _select(
+def select_at(
     builder: Builder, x: Tensor, indices: Sequence[Tensor | None], from_end: bool
 ) -> Tensor:
     selection = Selection.of(x, indices)
@@ -84,12 +84,6 @@ def _select(
     return builder.compute(value, x.dtype, selection.shape)
 
 
-@operator("index.Tensor", "_unsafe_index.Tensor", traits=Trait.MOVES | Trait.TAKES_INDICES)
-def index(builder: Builder, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
-    require(not any(map(is_mask, indices)), "the shape that a mask selects depends on its data")
-    return _select(builder, x, indices, from_end=True)
-
-
 @operator("embedding", traits=Trait.MOVES | Trait.TAKES_INDICES | Trait.TAKES_SIZES)
 def embedding(
     builder: Builder, table: Tensor, indices: Tensor, *for_training: object, origins: Origins = ()
@@ -98,20 +92,20 @@ def embedding(
     if quantized := dequantized(origins, table):
         row = checked_index(builder, placed(indices, 0, indices.rank + 2), table.shape[0]).value
         return dequantized_rows(builder, quantized, row, list(indices.shape))
-    return _select(builder, table, [indices], from_end=False)
+    return select_at(builder, table, [indices], from_end=False)
 
 
 @operator("index_select", traits=Trait.MOVES | Trait.TAKES_INDICES)
 def index_select(builder: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     require(index.rank <= 1, "the index must be a vector")
     indices = [*[None] * wrap_dim(dim, x.rank), at_least_vector(index)]
-    result = _select(builder, at_least_vector(x), indices, from_end=False)
+    result = select_at(builder, at_least_vector(x), indices, from_end=False)
     return result if x.rank else builder.reshape(result, ())
 
 
 @operator("take", whole=True, traits=Trait.MOVES | Trait.TAKES_INDICES)
 def take(builder: Builder, x: Tensor, index: Tensor) -> Tensor:
-    return _select(builder, builder.reshape(x, [x.numel]), [index], from_end=True)
+    return select_at(builder, builder.reshape(x, [x.numel]), [index], from_end=True)
 
 
 @operator("gather", traits=Trait.MOVES | Trait.TAKES_INDICES)

@@ -9,10 +9,13 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.tensor import Storage, Tensor
+from vkdelegate.ir.unread import Padded, Unread
 from vkdelegate.ops.table import apply
 
 # The weakest device, except that its bindings are as large as any device's can be.
 _TARGET = Target().with_features(max_binding_bytes=1 << 31)
+
+UNREAD = -1  # stands for a size that depends on data
 
 
 class TensorSpec(NamedTuple):
@@ -23,9 +26,14 @@ class TensorSpec(NamedTuple):
 def probe(op: str, args: tuple[Any, ...]) -> list[TensorSpec | int | float | bool]:
     """The results of a call whose tensors are `TensorSpec`s. Raises `UnsupportedError`."""
     results = apply(Builder(_TARGET), op, [_with_tensors(argument) for argument in args])
-    return [
-        TensorSpec(each.shape, each.dtype) if isinstance(each, Tensor) else each for each in results
-    ]
+    return list(map(_spec, results))
+
+
+def _spec(result: Any) -> Any:
+    if isinstance(result, Padded):
+        shape = [UNREAD if isinstance(size, Unread) else size for size in result.sizes]
+        return TensorSpec(tuple(shape), result.tensor.dtype)
+    return TensorSpec(result.shape, result.dtype) if isinstance(result, Tensor) else result
 
 
 def _with_tensors(argument: Any) -> Any:

@@ -7,9 +7,9 @@ from math import inf, prod
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Number, Operand, broadcast_shapes, call, cast, positions, where
+from vkdelegate.ir.expr import Number, broadcast_shapes, call, cast, positions, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
-from vkdelegate.kernels.rows import Reduction, reduce
+from vkdelegate.kernels.rows import Reduction
 from vkdelegate.kernels.scan import scan
 from vkdelegate.kernels.segments import Fold
 from vkdelegate.ops.arguments import require
@@ -17,7 +17,6 @@ from vkdelegate.ops.indexing import (
     Index,
     Selection,
     checked_index,
-    is_mask,
     placed,
     require_within,
 )
@@ -38,7 +37,7 @@ def _tensor_of(builder: Builder, value: Tensor | float, dtype: DType) -> Tensor:
     return value if isinstance(value, Tensor) else builder.compute(value, dtype)
 
 
-def _broadcast(values: Tensor, shape: Sequence[int]) -> Tensor:
+def broadcast(values: Tensor, shape: Sequence[int]) -> Tensor:
     while values.rank > len(shape) and values.shape[0] == 1:
         values = values.select(0, 0)
     return values.expand(shape)
@@ -58,7 +57,7 @@ def _at_indices(
         range(selection.first, selection.first + len(selection.block)),
     )
     columns = [dim for dim in range(len(selection.shape)) if dim not in block]
-    values = _broadcast(values, selection.shape).permute([*block, *columns])
+    values = broadcast(values, selection.shape).permute([*block, *columns])
     values = builder.reshape(values, (count, *values.shape[len(block) :]))
     address = []
     for dim, index in selection.indices.items():
@@ -184,14 +183,9 @@ def index_reduce(
     return _reduce_into(builder, x, _at_slices(builder, x, dim, index, source), name, keep)
 
 
-@operator("index_put", "_unsafe_index_put", traits=Trait.ACCUMULATES | Trait.TAKES_INDICES)
 def index_put(
     builder: Builder, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool
 ) -> Tensor:
-    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if any(is_mask(index) for _, index in given):
-        require(len(given) == 1, "beside other indices, what a mask selects depends on its data")
-        return _put_under_mask(builder, x, *given[0], values, accumulate)
     updates = _at_indices(builder, x, indices, values, from_end=True)
     return fold(builder, x, updates, Fold.SUM) if accumulate else assign(builder, x, updates)
 
@@ -206,27 +200,6 @@ def _numbers_under(builder: Builder, mask: Tensor) -> Tensor:
     """How many elements of the mask are set, up to and including each one."""
     flat = builder.reshape(builder.compute(mask, DType.BOOL, order=range(mask.rank)), [mask.numel])
     return builder.reshape(scan(builder, flat, 0, Reduction.SUM), mask.shape)
-
-
-def _put_under_mask(
-    builder: Builder, x: Tensor, first: int, mask: Tensor, values: Tensor, accumulate: bool
-) -> Tensor:
-    end = first + mask.rank
-    require(x.shape[first:end] == mask.shape, f"a mask of {mask.shape} does not fit {x.shape}")
-    # The mask's dimensions are one in `values`, with an entry for each element that is set.
-    count_at = values.rank - 1 - (x.rank - end)
-    count = values.shape[count_at] if count_at >= 0 else 1
-    values = _broadcast(values, (*x.shape[:first], count, *x.shape[end:]))
-    is_set = cast(placed(mask, first, x.rank), DType.BOOL)
-    row: Operand = 0
-    if count != 1:
-        numbers = placed(_numbers_under(builder, mask), first, x.rank)
-        total = reduce(builder, is_set, range(x.rank), Reduction.SUM)
-        problem = f"a mask does not select the {count} elements that it is given"
-        row = builder.checked(call("maximum", numbers - 1, 0), call("equal", total, count), problem)
-    at = positions(x.shape)
-    value: Expr = cast(builder.take(values, [*at[:first], row, *at[end:]]), x.dtype)
-    return builder.compute(where(is_set, x + value if accumulate else value, x), x.dtype)
 
 
 @operator("masked_scatter", whole=True, traits=Trait.MOVES)

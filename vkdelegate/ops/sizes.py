@@ -12,6 +12,8 @@ from vkdelegate.ops.table import operator
 
 Number = bool | int | float
 
+BROKEN_CONDITION = "its data breaks a condition that the model was exported under: {}"
+
 _INT64 = range(-(2**63), 2**63)
 
 
@@ -67,12 +69,10 @@ def _register(name: str, function: Callable[..., Number]) -> None:
             raise UnsupportedError(f"sym.{name} cannot take {numbers}") from error
         except (ArithmeticError, ValueError) as error:
             raise InputError(
-                f"The model computes {name}{numbers} from the input sizes, which fails: {error}."
+                f"The model computes {name}{numbers}, which fails: {error}."
             ) from error
         if isinstance(result, int) and result not in _INT64:
-            raise InputError(
-                f"The model computes {name}{numbers} from the input sizes, which overflows int64."
-            )
+            raise InputError(f"The model computes {name}{numbers}, which overflows int64.")
         return result
 
 
@@ -99,4 +99,12 @@ def require(builder: object, condition: Number, message: str) -> tuple[()]:
             f"The input sizes break a condition that the model was exported under: {message!r}. "
             "Pass sizes that meet it."
         )
+    return ()
+
+
+@operator("sym::check")
+def check(builder: object, condition: Number, text: str) -> tuple[()]:
+    """The same, for a number that comes from a tensor's data."""
+    if not condition:
+        raise InputError(f"The call failed: {BROKEN_CONDITION.format(text)}.")
     return ()

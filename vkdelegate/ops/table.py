@@ -34,17 +34,21 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
+def qualified(name: str) -> str:
+    """A name without a namespace is an ATen operator's."""
+    return name.replace("::", ".") if "::" in name else f"aten.{name}"
+
+
 def operator(
     *names: str, whole: bool = False, traits: Trait = Trait.NONE
 ) -> Callable[[Lowering], Lowering]:
-    """Registers a lowering. A name without a namespace is an ATen operator's."""
+    """Registers a lowering."""
 
     def register(lower: Lowering) -> Lowering:
-        for name in names:
-            qualified = name.replace("::", ".") if "::" in name else f"aten.{name}"
-            if qualified in OPERATORS:
-                raise ValueError(f"{qualified} is registered twice")
-            OPERATORS[qualified] = Operator(qualified, lower, whole, traits)
+        for name in map(qualified, names):
+            if name in OPERATORS:
+                raise ValueError(f"{name} is registered twice")
+            OPERATORS[name] = Operator(name, lower, whole, traits)
         return lower
 
     return register

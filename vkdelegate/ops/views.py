@@ -13,19 +13,19 @@ from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
 
-def _views(*names: str) -> list[str]:
+def with_copies(*names: str) -> list[str]:
     """Each name, and that of the `_copy` form which ExecuTorch turns it into."""
     parts = [name.partition(".") for name in names]
     return [*names, *(f"{name}_copy{dot}{overload}" for name, dot, overload in parts)]
 
 
 @operator("clone", "lift_fresh_copy", traits=Trait.MOVES)
-@operator(*_views("alias", "detach"), traits=Trait.VIEW)
+@operator(*with_copies("alias", "detach"), traits=Trait.VIEW)
 def alias(builder: Builder, x: Tensor, memory_format: None = None) -> Tensor:
     return x
 
 
-@operator(*_views("view"), "_unsafe_view", "reshape", traits=Trait.VIEW)
+@operator(*with_copies("view"), "_unsafe_view", "reshape", traits=Trait.VIEW)
 def view(builder: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
     if -1 in shape:
         known = -prod(shape)
@@ -34,22 +34,22 @@ def view(builder: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
     return builder.reshape(x, shape)
 
 
-@operator(*_views("permute"), traits=Trait.VIEW)
+@operator(*with_copies("permute"), traits=Trait.VIEW)
 def permute(builder: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x.permute(dims)
 
 
-@operator(*_views("transpose.int", "t"), traits=Trait.VIEW)
+@operator(*with_copies("transpose.int", "t"), traits=Trait.VIEW)
 def transpose(builder: Builder, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
     return x.transpose(first, second)
 
 
-@operator(*_views("unsqueeze"), traits=Trait.VIEW)
+@operator(*with_copies("unsqueeze"), traits=Trait.VIEW)
 def unsqueeze(builder: Builder, x: Tensor, dim: int) -> Tensor:
     return x.unsqueeze(dim)
 
 
-@operator(*_views("squeeze", "squeeze.dim", "squeeze.dims"), traits=Trait.VIEW)
+@operator(*with_copies("squeeze", "squeeze.dim", "squeeze.dims"), traits=Trait.VIEW)
 def squeeze(builder: Builder, x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     chosen = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
     dropped = {wrap_dim(dim, x.rank) for dim in chosen}
@@ -58,14 +58,14 @@ def squeeze(builder: Builder, x: Tensor, dims: int | Sequence[int] | None = None
     )
 
 
-@operator(*_views("expand"), traits=Trait.VIEW)
+@operator(*with_copies("expand"), traits=Trait.VIEW)
 def expand(builder: Builder, x: Tensor, shape: Sequence[int], implicit: bool = False) -> Tensor:
     require(len(shape) >= x.rank, f"shape {x.shape} does not expand to {shape}")
     own = (-1,) * (len(shape) - x.rank) + x.shape
     return x.expand([kept if size == -1 else size for size, kept in zip(shape, own, strict=True)])
 
 
-@operator(*_views("slice.Tensor"), traits=Trait.VIEW)
+@operator(*with_copies("slice.Tensor"), traits=Trait.VIEW)
 def slice_of(
     builder: Builder, x: Tensor, dim: int, start: int | None, end: int | None, step: int
 ) -> Tensor:
@@ -74,24 +74,24 @@ def slice_of(
     return x.narrow(dim, chosen.start, len(chosen), step)
 
 
-@operator(*_views("narrow"), traits=Trait.VIEW)
+@operator(*with_copies("narrow"), traits=Trait.VIEW)
 def narrow(builder: Builder, x: Tensor, dim: int, start: int, length: int) -> Tensor:
     return x.narrow(dim, start + x.shape[dim] if start < 0 else start, length)
 
 
-@operator(*_views("select.int"), traits=Trait.VIEW)
+@operator(*with_copies("select.int"), traits=Trait.VIEW)
 def select(builder: Builder, x: Tensor, dim: int, index: int) -> Tensor:
     return x.select(dim, index)
 
 
-@operator(*_views("split_with_sizes"), traits=Trait.VIEW)
+@operator(*with_copies("split_with_sizes"), traits=Trait.VIEW)
 def split_with_sizes(builder: Builder, x: Tensor, sizes: Sequence[int], dim: int) -> list[Tensor]:
     require(sum(sizes) == x.shape[dim], f"sizes {sizes} do not add up to {x.shape[dim]}")
     starts = accumulate(sizes, initial=0)
     return [x.narrow(dim, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
-@operator(*_views("split.Tensor"), traits=Trait.VIEW)
+@operator(*with_copies("split.Tensor"), traits=Trait.VIEW)
 def split(builder: Builder, x: Tensor, size: int, dim: int) -> list[Tensor]:
     total = x.shape[dim]
     require(size > 0 or not total, "the parts must not be empty")
@@ -99,12 +99,12 @@ def split(builder: Builder, x: Tensor, size: int, dim: int) -> list[Tensor]:
     return split_with_sizes(builder, x, [*[size] * whole, total - size * whole], dim)
 
 
-@operator(*_views("unbind.int"), traits=Trait.VIEW)
+@operator(*with_copies("unbind.int"), traits=Trait.VIEW)
 def unbind(builder: Builder, x: Tensor, dim: int) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
-@operator(*_views("diagonal"), traits=Trait.VIEW)
+@operator(*with_copies("diagonal"), traits=Trait.VIEW)
 def diagonal(builder: Builder, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
     require(first != second, "a diagonal needs two different dimensions")
@@ -118,7 +118,7 @@ def diagonal(builder: Builder, x: Tensor, offset: int, first: int, second: int) 
     )
 
 
-@operator(*_views("unfold"), traits=Trait.VIEW)
+@operator(*with_copies("unfold"), traits=Trait.VIEW)
 def unfold(builder: Builder, x: Tensor, dim: int, size: int, step: int) -> Tensor:
     require(x.rank and 0 < size <= x.shape[dim] and step > 0, "the window does not fit")
     starts = x.narrow(dim, 0, (x.shape[dim] - size) // step + 1, step)

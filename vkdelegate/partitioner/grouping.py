@@ -17,6 +17,7 @@ from torch.fx import Node
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import fits_gpu
 from vkdelegate.backend.placement import is_assertion, place_calls
+from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.partitioner.preparation import is_whole
 from vkdelegate.partitioner.selection import NOT_ALLOWED
 
@@ -121,7 +122,8 @@ class Grouping:
         group = self.groups[node]
         for operand in node.all_input_nodes:
             is_inside = self.groups.get(operand) == group or operand in self._constants
-            if not is_inside and not fits_gpu(operand.meta.get("val")):
+            value = operand.meta.get("val")
+            if not is_inside and (depends_on_data(value) or not fits_gpu(value)):
                 return False
         leaves_for = [user for user in node.users if self.groups.get(user) != group]
         if not leaves_for:

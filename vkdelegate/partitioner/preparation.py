@@ -24,7 +24,8 @@ from torch.utils import _pytree as pytree
 from vkdelegate.backend import calls
 from vkdelegate.backend.acceptance import accept
 from vkdelegate.backend.constants import LIFTED_SCALAR, TOKEN_BUFFER, returned
-from vkdelegate.backend.placement import is_assertion, only_asserted
+from vkdelegate.backend.data_sizes import checks_on_data
+from vkdelegate.backend.placement import cone, is_assertion, only_asserted
 from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
@@ -69,9 +70,15 @@ def _with_own_tables(program: ExportedProgram) -> ExportedProgram:
 def _drop_data_checks(program: ExportedProgram) -> None:
     """ExecuTorch drops them too, but only after it has objected to their operators.
 
-    Those stay that torch may need, to work out a shape that depends on data.
+    Those stay that the GPU can make, and those that torch may need to work out a shape.
     """
-    unchecked = only_asserted(program.graph)
+    serving = only_asserted(program.graph)
+    possible = [
+        check
+        for check in checks_on_data(program.graph)
+        if all(_is_accepted(calls.producer(node)) for node in cone(check, serving))
+    ]
+    unchecked = only_asserted(program.graph, possible)
     on_data, needed = set[Node](), set[Node]()
     for node in program.graph.nodes:
         if calls.producer(node) not in unchecked:

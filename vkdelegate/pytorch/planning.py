@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig
 from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.tensor import TensorSpec, contiguous_stride_from_shape
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.guards import user_inputs
-from vkdelegate.backend.symbols import SYMBOLIC, example
+from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data, example
+from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.pytorch.runnable import cpu_calls
 
 
@@ -27,7 +29,28 @@ def to_executorch(edge: EdgeProgramManager, uses_cpu: bool) -> Any:
     room = uses_cpu or any(program.graph_signature.user_inputs_to_mutate for program in programs)
     planning = _Planning(alloc_graph_input=room, alloc_graph_output=room)
     planning.row_major = row_major
-    return edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
+    config = ExecutorchBackendConfig(memory_planning_pass=planning)
+    if not room:
+        config.sym_shape_eval_pass = _Bounding()
+    return edge.to_executorch(config)
+
+
+class _Bounding(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
+    """ExecuTorch insists on a bound for each size, also of a result that it makes no room for."""
+
+    def call(self, graph_module: torch.fx.GraphModule) -> Any:
+        for node in graph_module.graph.nodes:
+            for spec in pytree.tree_leaves(node.meta.get("spec")):
+                if isinstance(spec, TensorSpec) and any(map(_is_unbounded, spec.shape)):
+                    spec.shape = [1 if _is_unbounded(size) else size for size in spec.shape]
+                    spec.stride = contiguous_stride_from_shape(spec.shape)
+        return super().call(graph_module)
+
+
+def _is_unbounded(size: Any) -> bool:
+    return (
+        depends_on_data(size) and size.node.shape_env.bound_sympy(size.node.expr).upper > MAX_SIZE
+    )
 
 
 class _Planning(MemoryPlanningPass):  # type: ignore[misc]

@@ -11,6 +11,7 @@ import numpy as np
 from vkdelegate.compiler.compiler import Input
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.errors import InputError, closed_error
+from vkdelegate.format.executable import Rest
 from vkdelegate.format.graph import Extent, Graph, Role
 from vkdelegate.runtime.device_tensor import DeviceTensor
 from vkdelegate.runtime.player import Plan, Player, Timing
@@ -27,14 +28,23 @@ class Delegate:
         self._compiler = weights.compiler.prepare(graph)
         self._player = Player(weights)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._rests: dict[Rest, Delegate] = {}  # the phases after the host has read some data
         self._closed = False
 
     def run(self, inputs: Sequence[Any], on_device: bool = False) -> list[Any]:
         with self._weights.lock:
-            if self._weights.watcher is not None:
-                kept = [each.copy() if isinstance(each, np.ndarray) else each for each in inputs]
-                self._weights.watcher(self, kept)
-            return self._player.run(self.plan(inputs, on_device), inputs)
+            phase = self
+            while True:
+                if self._weights.watcher is not None:
+                    kept = [e.copy() if isinstance(e, np.ndarray) else e for e in inputs]
+                    self._weights.watcher(phase, kept)
+                plan = phase.plan(inputs, on_device)
+                inputs = phase._player.run(plan, inputs)
+                if (rest := plan.executable.rest) is None:
+                    return inputs
+                if rest not in self._rests:
+                    self._rests[rest] = Delegate(rest.graph, self._weights)
+                phase = self._rests[rest]
 
     def prepare(self) -> None:
         """If only one set of input shapes is possible, does all that a first call would do."""
@@ -77,6 +87,8 @@ class Delegate:
             self._closed = True
             self._player.close()
             self._plans.clear()
+            while self._rests:
+                self._rests.popitem()[1].close()
 
     def _key(self, value: Any) -> Hashable:
         if isinstance(value, DeviceTensor):

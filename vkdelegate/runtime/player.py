@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from itertools import zip_longest
+from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -39,6 +40,7 @@ class Plan:
         kinds = [buffer.kind for buffer in executable.buffers]
         self.large_results = kinds.count(BufferKind.RESULT)
         self.borrows = BufferKind.CALLER in kinds or self.large_results > 0
+        self.is_cut = any(type(p) is Port and (p.counts or p.is_number) for p in executable.outputs)
 
 
 class Player:
@@ -59,6 +61,9 @@ class Player:
             results = plan.executable.outputs
             recording = plan.recordings.get(()) or self._find_recording(plan, {})
         recording.run(inputs)
+        if plan.is_cut:
+            each = zip(plan.executable.outputs, results, recording.outputs)
+            return [_true_result(recording, *output) for output in each]
         return [
             results[at] if array is None else copy_of(array)
             for at, array in enumerate(recording.outputs)
@@ -161,3 +166,16 @@ class Player:
             self._give_up_room()
             raise
         return self._host
+
+
+def _true_result(recording: Recording, port: Port | float, own: Any, mapped: Any) -> Any:
+    """`own` is the result as far as it lies in the call's own memory, if `mapped` is None."""
+    if not isinstance(port, Port):
+        return port
+    if port.is_number:
+        return mapped.item()
+    shape = recording.true_shape(port)
+    if type(own) is DeviceTensor:
+        return DeviceTensor(own._device, own._memory, shape, port.dtype)
+    elements = (own if mapped is None else mapped).reshape(-1)[: prod(shape)].reshape(shape)
+    return elements if mapped is None else copy_of(elements)

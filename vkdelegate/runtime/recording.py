@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from math import prod
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from vkdelegate.vk.commands import Commands
 from vkdelegate.vk.device import Device
 from vkdelegate.vk.host_pages import HostPages
 from vkdelegate.vk.memory import Allocation
+
+_COUNT = Struct("<q")
 
 
 class Overflow(InputError):
@@ -75,6 +78,8 @@ class Recording:
         inputs = enumerate(map(array, executable.inputs))
         self._inputs = [(at, each) for at, each in inputs if each is not None]
         self.outputs = list(map(array, executable.outputs))  # valid until the next run
+        host = [each for n, each in mapped.items() if executable.buffers[n].kind is BufferKind.HOST]
+        self._host = host[0].bytes if host else None
 
     def run(self, inputs: Sequence[Any] = ()) -> None:
         if self._context.troubled:  # an interrupted call may still be reading the inputs
@@ -91,6 +96,14 @@ class Recording:
             span.invalidate()
         if flags is not None:
             flags.check()
+
+    def true_shape(self, port: Port) -> tuple[int, ...]:
+        """That of an output in the last run."""
+        shape, host = list(port.shape), self._host
+        for dim, offset in port.counts:
+            assert host is not None
+            shape[dim] = min(max(_COUNT.unpack_from(host.data, offset)[0], 0), shape[dim])
+        return tuple(shape)
 
     def seconds(self) -> list[float]:
         """How long each dispatch took in the last run of a timed recording."""

@@ -1,0 +1,131 @@
+"""Products and layers, on padded rows. Padding is zero for them, so it never overflows a half."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.tensor import Tensor, wrap_dim
+from vkdelegate.ir.unread import Bounded, Padded, Size, cut, holds_unread
+from vkdelegate.ops.arguments import per_dimension
+from vkdelegate.ops.bounded.numbers import calculate, ensure_that
+from vkdelegate.ops.bounded.padding import (
+    Extent,
+    broadcast,
+    common,
+    extents,
+    filled,
+    fitted,
+    sizes_of,
+)
+from vkdelegate.ops.bounded.table import Plain, only_if, rule
+
+
+def _factors(builder: Builder, a: Bounded, b: Bounded) -> tuple[Tensor, Tensor, list[Extent]]:
+    """With the shape of their product."""
+    left, right = extents(Padded.of(a)), extents(Padded.of(b))
+    depths = left[-1], right[-2:][0]
+    only_if((1, 1) not in depths or not holds_unread(depths))
+    depth, batch = common(depths), broadcast([left[:-2], right[:-2]])
+    rows, columns = left[-2:-1], right[1:][-1:]
+    a, b = fitted(builder, a, [*batch, *rows, depth]), fitted(builder, b, [*batch, depth, *columns])
+    return filled(builder, a, 0), filled(builder, b, 0), [*batch, *rows, *columns]
+
+
+@rule("mm", "bmm", "mv", "dot", "matmul")
+def matmul(builder: Builder, plain: Plain, a: Bounded, b: Bounded) -> Bounded:
+    left, right, shape = _factors(builder, a, b)
+    return cut(plain(left, right), sizes_of(shape))
+
+
+@rule("addmm", "baddbmm", "addmv")
+def addmm(
+    builder: Builder, plain: Plain, bias: Bounded, a: Bounded, b: Bounded, *scales: float
+) -> Bounded:
+    only_if(not holds_unread(scales))
+    left, right, shape = _factors(builder, a, b)
+    return cut(plain(fitted(builder, bias, shape).tensor, left, right, *scales), sizes_of(shape))
+
+
+def _register(leading: Callable[..., int], *names: str) -> None:
+    @rule(*names)
+    def lower(builder: Builder, plain: Plain, x: Bounded, *options: Any) -> Any:
+        """It treats each index into the first `leading` dimensions apart from the others."""
+        only_if(not holds_unread(options))
+        x = Padded.of(x)
+        only_if(max(x.dims, default=-1) < leading(x.rank, *options))
+        results = plain(filled(builder, x, 0), *options)
+        return [
+            cut(each, x.sizes) if each is not None and each.rank == x.rank else each
+            for each in (results if isinstance(results, tuple | list) else [results])
+        ]
+
+
+def _all_but(count: int) -> Callable[..., int]:
+    return lambda rank, *options: rank - count
+
+
+_register(_all_but(1), "linear", "fused::linears", "fused::rms_norm")
+_register(lambda rank, shape, *options: rank - len(shape), "native_layer_norm", "rms_norm")
+_register(_all_but(3), "pixel_shuffle", "pixel_unshuffle")
+_register(_all_but(2), "tril", "triu")
+for _count in (1, 2, 3):
+    _pools = "max_pool{}d max_pool{}d_with_indices avg_pool{}d adaptive_max_pool{}d"
+    _pools += " adaptive_avg_pool{}d _adaptive_avg_pool{}d reflection_pad{}d replication_pad{}d"
+    _names = [name.format(_count) for name in _pools.split()]
+    _register(_all_but(_count), *[name for name in _names if name != "_adaptive_avg_pool1d"])
+for _name in ("nearest", "linear", "bilinear", "trilinear", "bicubic"):
+    _overloads = [f"upsample_{_name}{n}d{end}" for n in (1, 2, 3) for end in ("", ".vec")]
+    _register(lambda *_: 2, *_overloads)
+
+
+@rule("_native_batch_norm_legit_no_training")
+def batch_norm(builder: Builder, plain: Plain, x: Bounded, *options: Any) -> Any:
+    x = Padded.of(x)
+    only_if(not holds_unread(options) and 1 not in x.dims)
+    result, *statistics = plain(x.tensor, *options)
+    return cut(result, x.sizes), *statistics
+
+
+@rule("native_group_norm")
+def group_norm(builder: Builder, plain: Plain, x: Bounded, *options: Any) -> Any:
+    x, (weight, bias, _, *rest) = Padded.of(x), options
+    only_if(x.dims in ([], [0]) and not holds_unread((weight, bias, rest)))
+    results = plain(x.tensor, weight, bias, x.tensor.shape[0], *rest)
+    return [cut(each, [x.sizes[0], *each.shape[1:]]) for each in results]
+
+
+@rule("convolution")
+def convolution(builder: Builder, plain: Plain, x: Bounded, weight: Any, *options: Any) -> Bounded:
+    """Zeros beyond the true end of an image are just what its own padding would be."""
+    x, of = Padded.of(x), partial(calculate, builder)
+    only_if(not holds_unread((weight, options)) and x.rank == weight.rank and 1 not in x.dims)
+    _, stride, padding, dilation, is_transposed, more, _ = options
+    steps, edges, gaps, extras = (
+        per_dimension(each, x.rank - 2) for each in (stride, padding, dilation, more)
+    )
+    sizes: list[Size] = list(x.sizes)
+    for at, dim in [(dim - 2, dim) for dim in x.dims if dim]:
+        reach = gaps[at] * (weight.shape[dim] - 1) + 1 - 2 * edges[at]
+        problem = "a size that depends on data is too small for a convolution"
+        ensure_that(builder, "gt", sizes[dim], 0, problem)
+        if is_transposed:
+            sizes[dim] = of("add", of("mul", sizes[dim], steps[at]), reach + extras[at] - steps[at])
+        else:
+            sizes[dim] = of("floordiv", of("add", sizes[dim], steps[at] - reach), steps[at])
+        ensure_that(builder, "gt", sizes[dim], 0, problem)
+    return cut(plain(filled(builder, x, 0), weight, *options), sizes)
+
+
+@rule("constant_pad_nd", "pad")
+def pad(builder: Builder, plain: Plain, x: Bounded, amounts: Sequence[int], *rest: Any) -> Bounded:
+    only_if(not holds_unread((amounts, rest)))
+    x = Padded.of(x)
+    sizes, mode, fill = list(x.sizes), rest[0] if len(rest) == 2 else "constant", rest[-1]
+    for back, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        if (dim := wrap_dim(-1 - back, x.rank)) in x.dims and any(pair):
+            only_if(mode == "constant" and min(pair) >= 0)
+            sizes[dim] = calculate(builder, "add", sizes[dim], sum(pair))
+    return cut(plain(filled(builder, x, fill or 0), amounts, *rest), sizes)

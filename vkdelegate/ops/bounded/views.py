@@ -1,0 +1,207 @@
+"""Views of padded tensors, slices at unread numbers, and joins."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from math import prod
+from typing import Any
+
+from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Expr, as_expr, cast, clamp, positions, where
+from vkdelegate.ir.tensor import Tensor, ceil_div, wrap_dim
+from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, holds_unread, operand
+from vkdelegate.ops.bounded.indexing import index_within
+from vkdelegate.ops.bounded.numbers import calculate, ensure_that
+from vkdelegate.ops.bounded.padding import Extent, common, extents, fitted, room_for, sizes_of
+from vkdelegate.ops.bounded.table import Plain, only_if, rule
+from vkdelegate.ops.promotion import promote_types
+from vkdelegate.ops.views import with_copies
+
+
+@rule(*with_copies("alias", "detach"), "clone", "lift_fresh_copy")
+def alias(builder: Builder, plain: Plain, x: Padded, *layout: None) -> Padded:
+    return x
+
+
+@rule(*with_copies("permute"))
+def permute(builder: Builder, plain: Plain, x: Padded, dims: Sequence[int]) -> Bounded:
+    return cut(plain(x.tensor, dims), [x.sizes[dim] for dim in dims])
+
+
+@rule(*with_copies("transpose.int", "t"))
+def transpose(builder: Builder, plain: Plain, x: Padded, one: int = 0, other: int = -1) -> Bounded:
+    sizes = list(x.sizes)
+    sizes[one], sizes[other] = sizes[other], sizes[one]
+    return cut(x.tensor.transpose(one, other), sizes)
+
+
+@rule(*with_copies("unsqueeze"))
+def unsqueeze(builder: Builder, plain: Plain, x: Padded, dim: int) -> Bounded:
+    dim = wrap_dim(dim, x.rank + 1)
+    return cut(plain(x.tensor, dim), [*x.sizes[:dim], 1, *x.sizes[dim:]])
+
+
+@rule(*with_copies("squeeze", "squeeze.dim", "squeeze.dims"))
+def squeeze(builder: Builder, plain: Plain, x: Padded, dims: Any = None) -> Bounded:
+    x = Padded.of(x)
+    named = range(x.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    chosen = {wrap_dim(dim, x.rank) for dim in named}
+    only_if(all(bounds(x.sizes[dim])[0] > 1 for dim in chosen.intersection(x.dims)))
+    kept = [dim for dim, size in enumerate(x.sizes) if dim not in chosen or size != 1]
+    tensor = builder.reshape(x.tensor, [x.tensor.shape[dim] for dim in kept])
+    return cut(tensor, [x.sizes[dim] for dim in kept])
+
+
+@rule(*with_copies("expand"))
+def expand(builder: Builder, plain: Plain, x: Bounded, sizes: Sequence[Size], *_: bool) -> Bounded:
+    own = extents(Padded.of(x))
+    shape: list[Extent] = []
+    for extent, size in zip([(1, 1)] * (len(sizes) - len(own)) + own, sizes, strict=True):
+        if size == -1:
+            shape.append(extent)
+        elif isinstance(size, Unread):
+            shape.append((room_for(builder, size) if extent[1] == 1 else extent[0], size))
+        else:
+            shape.append((size, size))
+    tensor = fitted(builder, x, shape).tensor.expand([length for length, _ in shape])
+    return cut(tensor, sizes_of(shape))
+
+
+def _fixed_runs(sizes: Sequence[Size]) -> list[int]:
+    """The products of the fixed sizes before, between and after the others."""
+    runs = [1]
+    for size in sizes:
+        if isinstance(size, Unread) or size == -1:
+            runs.append(1)
+        else:
+            runs[-1] *= size
+    return runs
+
+
+@rule(*with_copies("view"), "_unsafe_view", "reshape")
+def view(builder: Builder, plain: Plain, x: Bounded, sizes: Sequence[Size]) -> Bounded:
+    """Padded dimensions stay as they are, but the last may take in what follows it."""
+    only_if(isinstance(x, Padded))
+    assert isinstance(x, Padded)
+    (*outer, inner), (*wanted_outer, wanted_inner) = _fixed_runs(x.sizes), _fixed_runs(sizes)
+    only_if(outer == wanted_outer and inner and wanted_inner and inner % wanted_inner == 0)
+    padded = [extents(x)[dim] for dim in x.dims]
+    ratio, (length, size) = inner // wanted_inner, padded[-1]
+    padded[-1] = length * ratio, calculate(builder, "mul", size, ratio)
+    shape: list[Extent] = []
+    for size in sizes:
+        shape.append(padded.pop(0) if isinstance(size, Unread) or size == -1 else (size, size))
+        if isinstance(size, Unread):
+            ensure_that(builder, "eq", size, shape[-1][1], "a view has another number of elements")
+    return cut(builder.reshape(x.tensor, [length for length, _ in shape]), sizes_of(shape))
+
+
+def _slice_end(builder: Builder, end: Size, size: Size) -> Size:
+    """As Python reads one end of a slice."""
+    of = partial(calculate, builder)
+    least, most = bounds(end)
+    if most < 0:
+        end = of("add", end, size)
+    elif least < 0:
+        end = of("ite", of("lt", end, 0), of("add", end, size), end)
+    within: Size = of("min", of("max", end, 0), size)
+    return within
+
+
+def _taken(builder: Builder, x: Tensor, dim: int, length: int, first: Size, step: int) -> Tensor:
+    if not isinstance(first, Unread):
+        return x.narrow(dim, first, length, step)
+    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
+    at = positions(shape)
+    at[dim] = clamp(at[dim] * step + first.tensor, 0, max(x.shape[dim] - 1, 0))
+    return builder.compute(builder.take(x, at), x.dtype, shape)
+
+
+@rule(*with_copies("slice.Tensor"))
+def slice_of(
+    builder: Builder, plain: Plain, x: Bounded, dim: int, start: Any, end: Any, step: int
+) -> Bounded:
+    only_if(not holds_unread(step) and step > 0)
+    x = Padded.of(x)
+    dim, sizes, of = wrap_dim(dim, x.rank), list(x.sizes), partial(calculate, builder)
+    if not holds_unread((sizes[dim], start, end)):
+        return cut(plain(x.tensor, dim, start, end, step), sizes)
+    last = sizes[dim] if end is None else _slice_end(builder, end, sizes[dim])
+    first, room = start or 0, x.tensor.shape[dim]
+    if isinstance(first, Unread) or first < 0:
+        room = room if isinstance(first, Unread) else min(room, -first)
+        first = _slice_end(builder, first, sizes[dim])
+    else:
+        room = max(room - first, 0)
+    distance = of("max", of("sub", last, first), 0)
+    size = of("floordiv", of("add", distance, step - 1), step)
+    length = int(min(bounds(size)[1], ceil_div(room, step)))
+    sizes[dim] = of("min", size, length)
+    return cut(_taken(builder, x.tensor, dim, length, first, step), sizes)
+
+
+@rule(*with_copies("select.int"))
+def select(builder: Builder, plain: Plain, x: Bounded, dim: int, index: Size) -> Bounded:
+    x = Padded.of(x)
+    dim, sizes = wrap_dim(dim, x.rank), list(x.sizes)
+    size = sizes.pop(dim)
+    if not holds_unread((size, index)):
+        return cut(plain(x.tensor, dim, index), sizes)
+    only_if(x.tensor.shape[dim])
+    at = index_within(builder, as_expr(operand(index)), True, size, from_end=True)
+    return cut(_taken(builder, x.tensor, dim, 1, Unread(at), 1).select(dim, 0), sizes)
+
+
+@rule(*with_copies("unbind.int"))
+def unbind(builder: Builder, plain: Plain, x: Padded, dim: int) -> list[Bounded]:
+    dim = wrap_dim(dim, x.rank)
+    only_if(dim not in x.dims)
+    return [cut(each, x.sizes[:dim] + x.sizes[dim + 1 :]) for each in plain(x.tensor, dim)]
+
+
+@rule("repeat")
+def repeat(builder: Builder, plain: Plain, x: Bounded, counts: Sequence[Size]) -> Bounded:
+    """Only what has one element is repeated an unread number of times."""
+    x = Padded.of(x)
+    own = [1] * (len(counts) - x.rank) + list(x.sizes)
+    pairs = list(zip(own, counts, strict=True))
+    only_if(all(1 in pair or not holds_unread(pair) for pair in pairs))
+    times = [room_for(builder, each) if isinstance(each, Unread) else each for each in counts]
+    return cut(plain(x.tensor, times), [each if size == 1 else size for size, each in pairs])
+
+
+@rule("cat")
+def cat(builder: Builder, plain: Plain, tensors: Sequence[Bounded], dim: int) -> Bounded:
+    parts = [Padded.of(each) for each in tensors]
+    rank = parts[0].rank
+    only_if(all(each.rank == rank for each in parts))
+    dim = wrap_dim(dim, rank)
+    columns = list(zip(*map(extents, parts), strict=True))
+    # Unlike in a broadcast, a size of 1 is only that.
+    only_if(
+        not any(
+            holds_unread(each) and (1, 1) in each for each in columns[:dim] + columns[dim + 1 :]
+        )
+    )
+    shared = [None if at == dim else common(each) for at, each in enumerate(columns)]
+    parts = [fitted(builder, each, shared) for each in parts]
+    sizes = list(parts[0].sizes)
+    ends: list[Size] = [0]
+    for each in parts:
+        ends.append(calculate(builder, "add", ends[-1], each.sizes[dim]))
+    sizes[dim] = ends[-1]
+    if not any(dim in each.dims for each in parts[:-1]):
+        return cut(plain([each.tensor for each in parts], dim), sizes)
+
+    shape = list(parts[0].tensor.shape)
+    shape[dim] = sum(each.tensor.shape[dim] for each in parts)
+    only_if(prod(shape))
+    dtype = reduce(promote_types, [each.tensor.dtype for each in parts])
+    at, value = positions(tuple(shape)), cast(0, dtype)
+    for each, start in zip(parts, ends, strict=False):
+        own: Expr = at[dim] - operand(start)
+        inside = clamp(own, 0, max(each.tensor.shape[dim] - 1, 0))
+        element = builder.take(each.tensor, [*at[:dim], inside, *at[dim + 1 :]])
+        value = where(own >= 0, cast(element, dtype), value)
+    return cut(builder.compute(value, dtype, shape), sizes)
