@@ -75,8 +75,8 @@ class Recorder(TorchDispatchMode):
             return Ref(self.index(value))
         if isinstance(value, list | tuple):
             return tuple(self.argument(item) for item in value)
-        if "ScalarType" in schema_type and value == 6:  # how a schema spells this default
-            value = torch.float32
+        if "ScalarType" in schema_type:  # how schemas spell these defaults
+            value = {4: torch.int64, 6: torch.float32}.get(value, value)
         if isinstance(value, torch.dtype):
             return dtype_of(value)
         foreign = isinstance(value, torch.layout | torch.device | torch.memory_format)

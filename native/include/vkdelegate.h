@@ -162,8 +162,12 @@ VKD_API const vkd_tensor* vkd_result(const vkd_results* results, size_t index);
 /* NULL is allowed. */
 VKD_API void vkd_free_results(vkd_results* results);
 
-/* Gives the model's state its first contents again. */
+/* Gives the model's state its first contents again, and starts its random numbers over. */
 VKD_API vkd_status vkd_reset_state(vkd_model* model);
+
+/* Starts the model's random numbers over from this seed, and leaves its other state alone. Until
+ * then the seed is VKDELEGATE_SEED, or else a new one for each model that is opened. */
+VKD_API vkd_status vkd_seed(vkd_model* model, uint64_t seed);
 
 /* ---- Devices ---- */
 

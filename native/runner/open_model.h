@@ -18,6 +18,7 @@ class OpenModel {
   explicit OpenModel(const Options& options) {
     const vkd_options chosen{options.device, options.target};
     succeed(vkd_open(options.model, options.data.data(), options.data.size(), &chosen, &model_));
+    if (options.seed) succeed(vkd_seed(model_, *options.seed));
   }
   ~OpenModel() {
     vkd_free_results(results_);

@@ -21,6 +21,7 @@ row-major elements, or a number. There is one for each of the method's inputs, i
   --generate IDS   print the likeliest tokens after these, such as 1,15,27
   --max-tokens N   at most this many; by default 32
   --stop IDS       the tokens that end the answer
+  --seed N         where the model's random numbers start; by default a new seed
   --device D       an index, or part of a name
   --target NAME    which of the file's targets to use; by default the first that fits
   --list           print the methods, with their inputs and outputs
@@ -30,10 +31,11 @@ row-major elements, or a number. There is one for each of the method's inputs, i
 
 namespace {
 
-int64_t count_in(std::string_view word, const std::string& option) {
-  int64_t count = -1;
-  const char* end = word.data() + word.size();
-  if (std::from_chars(word.data(), end, count).ptr != end || count < 0) {
+template <typename Number = int64_t>
+Number count_in(std::string_view word, const std::string& option) {
+  Number count = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), count);
+  if (error != std::errc() || end != word.data() + word.size() || word.front() == '-') {
     throw UsageError(text(option, " takes whole numbers of at least 0, not '", word, "'."));
   }
   return count;
@@ -77,6 +79,8 @@ Options parse_options(const std::vector<std::string>& arguments) {
       options.most_tokens = count_in(value(), word);
     } else if (word == "--stop") {
       options.stops = tokens_in(value(), word);
+    } else if (word == "--seed") {
+      options.seed = count_in<uint64_t>(value(), word);
     } else if (word == "--device") {
       options.device = value();
     } else if (word == "--target") {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -34,6 +35,7 @@ struct Options {
   std::vector<int64_t> prompt;
   std::vector<int64_t> stops;
   int64_t most_tokens = 32;
+  std::optional<uint64_t> seed;
 };
 
 Options parse_options(const std::vector<std::string>& arguments);

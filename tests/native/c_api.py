@@ -100,3 +100,6 @@ class Model:
 
     def reset_state(self):
         self._library.check(self._library.c.vkd_reset_state(self._handle))
+
+    def seed(self, seed):
+        self._library.check(self._library.c.vkd_seed(self._handle, ctypes.c_uint64(seed)))

@@ -33,19 +33,20 @@ class LoadedFile:
         target: Target | None = None,
         *,
         prepare: bool = True,
+        seed: int | None = None,
     ) -> None:
         """With `prepare`, a method of fixed shapes gets ready for inputs on the host."""
         from vkdelegate.runtime.weights import Weights
         from vkdelegate.vk.device import open_device
 
-        self.selector = selector
+        self.selector, self.seed = selector, seed
         self.device = open_device(selector)
         self._file: ModelFile | None = file
         self._methods: dict[str, LoadedMethod] = {}
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
         self._prepare = prepare
-        self.weights = Weights(self.device, file.named_data, target, shared)
+        self.weights = Weights(self.device, file.named_data, target, shared, seed)
         self._lock = self.weights.lock
         self._cleanup = ExitStack()
         self._cleanup.callback(self.weights.close)

@@ -27,6 +27,7 @@ def load(
     method: str | None = None,
     data: PathOrBytes | Sequence[PathOrBytes] | None = None,
     verify_weights: bool = False,
+    seed: int | None = None,
 ) -> Model:
     """Loads an ExecuTorch program onto a Vulkan device.
 
@@ -38,9 +39,11 @@ def load(
         data: the .ptd file or files that hold its weights. By default, if the program lacks any
             weights, the .ptd of the same name beside it.
         verify_weights: whether to check every weight against its checksum, which reads them twice.
+        seed: where the model's random numbers start. By default `VKDELEGATE_SEED`, or else a new
+            seed for each load.
     """
     several: Any = data if isinstance(data, (list, tuple)) else [] if data is None else [data]
-    return open_model(ModelFile(source, several, verify_weights), device, method)
+    return open_model(ModelFile(source, several, verify_weights), device, method, seed=seed)
 
 
 load.__module__ = "vkdelegate"  # pickles name it, and only the public name is sure to stay
@@ -52,9 +55,10 @@ def open_model(
     method: str | None,
     shared: SharedWeights | None = None,
     target: Target | None = None,
+    seed: int | None = None,
 ) -> Model:
     """`target` replaces the device's own, and may ask for no feature that the device lacks."""
-    loaded = LoadedFile(file, device, shared, target)
+    loaded = LoadedFile(file, device, shared, target, seed=seed)
     try:
         return Model(loaded, loaded.method(method))
     except BaseException:
@@ -99,7 +103,7 @@ class Model:
 
     @only_our_errors("resetting the state")
     def reset_state(self) -> None:
-        """Gives every mutable buffer of the program the contents that it had at export."""
+        """Gives every mutable buffer its contents at export, and starts the random numbers over."""
         self._loaded.reset_state()
 
     @only_our_errors("copying a tensor to the device")
@@ -127,6 +131,7 @@ class Model:
             load,
             device=self._loaded.selector,
             method=self._method.signature.name,
+            seed=self._loaded.seed,
             data=[source.reference() for source in file.data_sources],
         )
         return reload, (file.source.reference(),)

@@ -7,13 +7,18 @@ from collections.abc import Sequence
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Shape
+from vkdelegate.ir.expr import Expr, Shape, where
 from vkdelegate.ir.tensor import Tensor
 
 
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise UnsupportedError(reason)
+
+
+def ensured(builder: Builder, value: Expr, is_valid: Expr, problem: str) -> Expr:
+    """`Builder.checked` for floats too."""
+    return where(builder.checked(1, is_valid, problem), value, 0)
 
 
 def per_dimension(values: int | Sequence[int], count: int) -> Shape:

@@ -18,6 +18,7 @@ class Trait(Flag):
     REDUCES = auto()  # a sum, a mean or the like, over whole dimensions
     NEVER_NEGATIVE = auto()
     SCALES = auto()  # the scales of a quantization, which are never rounded
+    RANDOM = auto()  # drawn anew in each call. Rounding would change their distribution.
     PRODUCT = auto()  # a matrix product, over the last dimension of its first factor
     LAYER = auto()  # sums of many products, as in a convolution
 

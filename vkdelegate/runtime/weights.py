@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from vkdelegate.compiler.compiler import Compiler
 from vkdelegate.errors import FormatError, missing_weight_error
 from vkdelegate.format.executable import BufferKind, BufferSpec, Executable
+from vkdelegate.format.generator import GENERATOR_NAME, choose_seed, generator_bytes
 from vkdelegate.format.target import Target
 from vkdelegate.runtime.progress import Progress
 from vkdelegate.runtime.recording import Recording
@@ -37,7 +38,9 @@ class Weights:
         named_data: Mapping[str, memoryview],
         target: Target | None = None,
         shared: SharedWeights | None = None,
+        seed: int | None = None,
     ) -> None:
+        self._seed = choose_seed(seed)
         self.device, self.named_data = device, named_data
         self.compiler = Compiler(target or device.target, named_data)
         self.lock = threading.RLock()  # held for each call, since methods share state
@@ -68,6 +71,8 @@ class Weights:
 
     def contents(self, buffer: BufferSpec) -> NDArray[np.uint8] | None:
         """What a buffer starts as. None stands for zeros."""
+        if buffer.name == GENERATOR_NAME:
+            return np.frombuffer(generator_bytes(self._seed), np.uint8)
         if not buffer.data_key:
             return None
         if buffer.data_key not in self.named_data:

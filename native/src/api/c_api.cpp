@@ -102,6 +102,10 @@ vkd_status vkd_reset_state(vkd_model* model) {
   return vkd::status_of([&] { given(model, "model")->reset_state(); });
 }
 
+vkd_status vkd_seed(vkd_model* model, uint64_t seed) {
+  return vkd::status_of([&] { given(model, "model")->seed(seed); });
+}
+
 vkd_status vkd_describe_device(const char* device, const char** json) {
   return vkd::status_of([&] {
     thread_local std::string description;

@@ -48,6 +48,11 @@ void Model::reset_state() {
   vkd::reset_state(program_, source_);
 }
 
+void Model::seed(uint64_t seed) {
+  const auto turn = program_.session->take_turn();
+  reseed(*program_.session, seed);
+}
+
 Model::Method& Model::method(std::string_view name) {
   for (Method& each : methods_) {
     if (each.signature.info().name == name) return each;

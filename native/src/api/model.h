@@ -22,6 +22,7 @@ class Model {
   const vkd_model_info& info() const { return info_; }
   void run(std::string_view name, Span<vkd_tensor> inputs, Outputs& outputs);
   void reset_state();
+  void seed(uint64_t seed);
 
  private:
   struct Method {

@@ -17,6 +17,9 @@ using DataSource = std::function<Contents(std::string_view)>;
 // Weights and state, by name.
 using Residents = std::map<std::string, Allocation, std::less<>>;
 
+// VKDELEGATE_SEED, or else a new one.
+uint64_t choose_seed();
+
 struct Session {
   explicit Session(const char* selector) : device(open_device(selector)), lane(device->context) {}
 
@@ -31,6 +34,7 @@ struct Session {
   std::shared_ptr<Device> device;
   Lane lane;
   Residents residents;
+  uint64_t seed = choose_seed();
   std::mutex mutex;
 };
 

@@ -1,6 +1,9 @@
 #include "runtime/weights.h"
 
+#include <array>
+#include <charconv>
 #include <list>
+#include <random>
 
 #include "runtime/recording.h"
 #include "vk/staging.h"
@@ -8,9 +11,20 @@
 namespace vkd {
 namespace {
 
+// State that holds the seed, and how many draws there have been.
+constexpr std::string_view kGenerator = "generator";
+
+void start_generator(Uploader& uploader, const Allocation& memory, uint64_t seed) {
+  const std::array<uint64_t, 2> state = {seed, 0};
+  if (memory.size() < sizeof state) damaged("its random generator is too small");
+  uploader.copy({reinterpret_cast<const uint8_t*>(state.data()), sizeof state}, memory);
+}
+
 void upload(Uploader& uploader, const stored::Resident& resident, const Allocation& memory,
-            const DataSource& source) {
-  if (string_of(resident.data_key()).empty()) {
+            const DataSource& source, uint64_t seed) {
+  if (string_of(resident.name()) == kGenerator) {
+    start_generator(uploader, memory, seed);
+  } else if (string_of(resident.data_key()).empty()) {
     uploader.clear(memory);
   } else {
     uploader.copy(first_contents(resident, source).bytes, memory);
@@ -90,7 +104,7 @@ class Loading {
     if (!memory.size()) {
       memory = session_.device->memory.allocate(resident.size(), Place::kDevice);
       if (resident.kind() != stored::BufferKind::PACKED)
-        upload(uploader_, resident, memory, source_);
+        upload(uploader_, resident, memory, source_, session_.seed);
     }
     return memory;
   }
@@ -139,10 +153,34 @@ void reset_state(Program& program, const DataSource& source) {
   for (const stored::Resident* resident : all(program.rung.residents())) {
     if (resident->kind() != stored::BufferKind::STATE) continue;
     if (const Allocation* memory = find_resident(session.residents, *resident)) {
-      upload(uploader, *resident, *memory, source);
+      upload(uploader, *resident, *memory, source, session.seed);
     }
   }
   uploader.send();
+}
+
+uint64_t choose_seed() {
+  const std::string word = environment("VKDELEGATE_SEED");
+  if (word.empty()) {
+    std::random_device device;
+    return std::uniform_int_distribution<uint64_t>()(device);
+  }
+  uint64_t seed = 0;
+  const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), seed);
+  if (error != std::errc() || end != word.data() + word.size()) {
+    fail(VKD_ERROR_INPUT, "VKDELEGATE_SEED must be a whole number from 0 to 2**64 - 1, not '", word,
+         "'.");
+  }
+  return seed;
+}
+
+void reseed(Session& session, uint64_t seed) {
+  if (const auto found = session.residents.find(kGenerator); found != session.residents.end()) {
+    Uploader uploader(*session.device, session.lane);
+    start_generator(uploader, found->second, seed);
+    uploader.send();
+  }
+  session.seed = seed;
 }
 
 Contents first_contents(const stored::Resident& resident, const DataSource& source) {

@@ -13,6 +13,9 @@ const Allocation& resident_memory(const Program& program, const Buffer& buffer);
 
 void reset_state(Program& program, const DataSource& source);
 
+// Starts the random numbers over.
+void reseed(Session& session, uint64_t seed);
+
 // The bytes that a weight or a piece of state starts as. It must have a key.
 Contents first_contents(const stored::Resident& resident, const DataSource& source);
 

@@ -85,7 +85,7 @@ class Rules:
             any(map(self._evidence.is_float32, results))
             and self.wide.isdisjoint(results)
             and self.exact.isdisjoint(results)
-            and not (gives_statistics or has(node, Trait.SCALES))
+            and not (gives_statistics or has(node, Trait.SCALES | Trait.RANDOM))
         )
 
     def _is_bounded(self, node: Node) -> bool:

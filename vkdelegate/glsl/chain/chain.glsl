@@ -9,6 +9,7 @@
 #include "chain/exponentials.glsl"
 #include "chain/angles.glsl"
 #include "chain/activations.glsl"
+#include "chain/random.glsl"
 
 // How many columns one run of each chain handles: 4 or 1.
 layout(constant_id = 93) const uint SOURCE_WIDTH = 1;
