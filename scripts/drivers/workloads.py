@@ -172,6 +172,19 @@ def norm(net: Network, rows: int, width: int) -> None:
     net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
 
 
+def draws(net: Network, count: int) -> None:
+    given = net.given(count)
+    net.returns(net.call("aten.normal.Tensor_float", given, 1.0, None), count)
+    net.returns(net.call("aten._standard_gamma", given, None), count)
+    net.returns(net.call("aten.binomial", given, net.given(count), None), count)
+
+
+def small_matrices(net: Network, *shape: int) -> None:
+    given, types = net.given(*shape), [DType.FLOAT32, DType.INT32]
+    net.returns(net.call_for_many("aten.linalg_inv_ex", given, True, gives=types)[0], *shape)
+    net.returns(net.call("aten.cholesky", given, False), *shape)
+
+
 _BOTH, _HALF, _SINGLE = ("fp16", "fp32"), ("fp16",), ("fp32",)
 _FAST, _ALL = ("fp16", "fast"), ("fp16", "fp32", "fast")
 # Each with the precisions that it is built for.
@@ -211,6 +224,8 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "Mamba": (partial(recurrence, heads=1, rows=1536, width=16, has_rates=True), _SINGLE),
     "delta rule": (partial(recurrence, heads=16, rows=128, width=128, has_rates=False), _SINGLE),
     "sampling": (partial(sampling, vocabulary=128256), _SINGLE),
+    "draws": (partial(draws, count=65536), _SINGLE),
+    "small matrices": (lambda net: small_matrices(net, 4096, 32, 32), _SINGLE),
     "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
 }
 QUICK = ("MiniLM", "Llama-1B int4 prompt", "Llama-1B int4 token", "ResNet early", "attention 128")

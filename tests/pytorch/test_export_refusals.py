@@ -65,15 +65,15 @@ def test_a_refusal_of_dynamic_shapes_opens_with_the_remedy():
         export(plain(lambda x: x.view(2, 2)), X, dynamic_shapes=(({0: Dim("n")},),))
 
 
-@pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.Dropout2d()])
-def test_train_mode_is_named_in_a_refusal(layer):
+def test_train_mode_is_named_in_a_refusal():
     with pytest.raises(ExportError, match=r"^The model is in train mode: call eval\(\)"):
-        export(layer, IMAGE)
+        export(nn.BatchNorm2d(3), IMAGE)
 
 
-def test_train_mode_is_named_where_the_cpu_can_run_it():
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.Dropout2d()])
+def test_train_mode_is_named_where_it_can_run(layer):
     with pytest.warns(UserWarning, match=r"call eval\(\)") as caught:
-        vkdelegate.export(nn.Dropout(), X)
+        vkdelegate.export(layer, IMAGE)
     assert __file__ in [each.filename for each in caught]
 
 

@@ -66,7 +66,7 @@ class Draw:
         return _lowest(self.bits(), _FINEST) < limit
 
     def tail(self) -> tuple[Expr, Expr]:
-        """A probability in (0, 0.5], and which end it counts from. So both ends are fine-grained."""
+        """A probability in (0, 0.5], and the end that it counts from. Both ends are fine."""
         bits = self.bits()
         return (_lowest(bits, _FINEST) | 1) * 2.0 ** -(_FINEST + 1), bits < 0
 

@@ -31,7 +31,7 @@ _TRAITS = Trait.RANDOM | Trait.POLE
 def multinomial(builder: Builder, weights: Tensor, count: int, replaces: bool, _: None) -> Tensor:
     require(weights.is_float and weights.rank in (1, 2), "it takes a row of floats, or several")
     last, length = weights.rank - 1, weights.shape[-1]
-    require(length and 0 < count and (replaces or count <= length), f"it cannot draw {count}")
+    require(length and count > 0 and (replaces or count <= length), f"it cannot draw {count}")
     largest = _largest_weight(builder, weights)
     if replaces and count > 1:
         return _with_replacement(builder, quotient(weights, largest), count)

@@ -230,7 +230,9 @@ def randint_like_from_zero(
 
 @operator("random.from", traits=_FAR)
 def random_from(builder: Builder, x: Tensor, low: int, high: int | None, _: None) -> Tensor:
-    return randint_like(builder, x, low, _largest_whole(x.dtype) + 1 if high is None else high, None)
+    return randint_like(
+        builder, x, low, _largest_whole(x.dtype) + 1 if high is None else high, None
+    )
 
 
 @operator("random.to", traits=_FAR)

@@ -105,6 +105,8 @@ def export(
             + partitioner.report.describe_refusals(),
             stacklevel=_CALLER,
         )
+    elif any(map(runnable.drops_out, methods.values())):
+        warnings.warn(f"{runnable.CALL_EVAL} Its dropout is random.", stacklevel=_CALLER)
     if kept := partitioner.report.describe_float32():
         warnings.warn(kept, stacklevel=_CALLER)
     if target is None:

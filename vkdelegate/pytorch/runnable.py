@@ -45,6 +45,16 @@ def is_for_training(node: Node) -> bool:
     return any(word in name for name in decomposed_from(node) for word in _ONLY_IN_TRAINING)
 
 
+def drops_out(program: ExportedProgram) -> bool:
+    """Whether one of torch's dropout layers was traced in train mode."""
+    return any(
+        any(".modules.dropout." in kind for _, kind in calls.modules_of(node))
+        and "dropout" in calls.name_of(node)
+        and all(node.args[1:3])  # its probability, and whether it trains
+        for node in program.graph.nodes
+    )
+
+
 def check_kernels(
     program: ExportedProgram, report: PartitionReport, is_selected: Callable[[Node], bool]
 ) -> None:

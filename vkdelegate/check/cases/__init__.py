@@ -2,7 +2,9 @@
 
 from vkdelegate.check.cases import (
     attention,
+    draws,
     elementwise,
+    matrices,
     movement,
     products,
     quantized,
@@ -15,7 +17,9 @@ from vkdelegate.check.table import CASES
 __all__ = [
     "CASES",
     "attention",
+    "draws",
     "elementwise",
+    "matrices",
     "movement",
     "products",
     "quantized",
