@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +58,7 @@ class Decoder:
 
 
 _LLAMA = Decoder("Llama-3.2-1B, fp16", 16, 2048, 8192, 32, 8, 128256)
-_LLAMA_INT4 = replace(_LLAMA, name="Llama-3.2-1B, int4", quantize="int4")
+_LLAMA_INT4 = replace(_LLAMA, name="Llama-3.2-1B, int4", quantize="int4-only")
 DECODERS = {
     "smollm2": Decoder("SmolLM2-135M, fp16", 30, 576, 1536, 9, 3, 49152),
     "llama": _LLAMA,
@@ -66,21 +67,28 @@ DECODERS = {
         _LLAMA_INT4, name="The same, with matrix units off", precision="fast", matrix_units=False
     ),
     "llama-8b": Decoder(
-        "8 layers of Llama-3-8B, int4", 8, 4096, 14336, 32, 8, 32000, 0, False, "int4"
+        "8 layers of Llama-3-8B, int4", 8, 4096, 14336, 32, 8, 32000, 0, False, "int4-only"
     ),
     "mixtral": Decoder("A small Mixtral, fp16", 8, 1024, 2048, 16, 4, 32000, 8, False),
 }
 
 
 def round_weights(model: torch.nn.Module, scheme: str) -> None:
-    """Makes `model` the dequantized reference of an export with `quantize=scheme`."""
-    from vkdelegate.backend import mxfp4, quantization
+    """Makes a model of Llama's kind the dequantized reference of an export with this `quantize`."""
+    from vkdelegate.backend.quantization import SCHEMES, quantize
+    from vkdelegate.format.packings import AFFINE
 
-    for weight in model.parameters():
+    packings = SCHEMES[scheme]
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for name, weight in model.named_parameters():
+        packing = packings.exposed if "o_proj" in name or "down_proj" in name else packings.usual
         rows = weight.data.view(-1, weight.shape[-1])
-        if weight.dim() > 1 and (matrix := quantization.quantize(rows, scheme)):
+        if weight.dim() > 1 and (
+            matrix := quantize(rows, packings.tied if uses[id(weight)] > 1 else packing)
+        ):
             codes, scales = matrix.codes.tensor, matrix.scales.tensor
-            if scheme == "mxfp4":
-                rows.copy_(mxfp4.decode(codes, scales))
-            else:
+            if matrix.op == AFFINE:
                 rows.copy_((codes.view(*scales.shape, -1) * scales[..., None]).flatten(1))
+            else:
+                decode = getattr(torch.ops.vkdelegate, matrix.op.removeprefix("vkdelegate."))
+                rows.copy_(decode(codes, scales, rows.dtype))

@@ -1,12 +1,14 @@
-"""A language model's perplexity on one fixed text in each precision, beside PyTorch's.
+"""A language model's perplexity in each precision, and its KL divergence from float32.
 
 python -m benchmarks.perplexity
+python -m benchmarks.perplexity int4 --text FILE
 python -m benchmarks.perplexity greedy     compare 64 greedy tokens in fp32 with transformers'
 """
 
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,13 +33,16 @@ TEXT = (
     "uses has a cost. A dam stops fish from swimming upstream to breed, and it traps the sediment "
     "that would otherwise rebuild the coast."
 )
+MOST_TOKENS = 2048
 QUESTION, GREEDY_TOKENS = "Explain how a rainbow forms, step by step.", 64
 # The precision, the quantization, and how far the logits may be from the reference's.
 VARIANTS = {
     "fp32": ("fp32", None, 1e-4),
     "fp16": ("fp16", None, 1e-2),
     "int8": ("fp16", "int8", 1e-2),
+    "int5": ("fp16", "int5", 1e-2),
     "int4": ("fp16", "int4", 1e-2),
+    "int4-only": ("fp16", "int4-only", 1e-2),
     "mxfp4": ("fp16", "mxfp4", 1e-2),
     "fast": ("fast", None, 2e-2),
     "fast-int8": ("fast", "int8", 5e-2),
@@ -58,9 +63,17 @@ def perplexity(logits: torch.Tensor, tokens: torch.Tensor) -> float:
     return float(torch.nn.functional.cross_entropy(logits[:-1], tokens[0, 1:]).exp())
 
 
-def compare_perplexities(name: str, variants: list[str]) -> None:
-    tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
-    print(f"{tokens.shape[1]} tokens\n| Weights | File, MB | Perplexity | In PyTorch | Error |")
+def divergence(logits: torch.Tensor, exact: torch.Tensor) -> float:
+    pair = logits.log_softmax(1), exact.log_softmax(1)
+    return float(torch.nn.functional.kl_div(*pair, reduction="batchmean", log_target=True))
+
+
+def compare_perplexities(name: str, variants: list[str], text: str) -> None:
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    tokens = tokens[:, :MOST_TOKENS]
+    exact = Logits(name)(tokens)
+    print(f"{tokens.shape[1]} tokens")
+    print("| Weights | File, MB | Perplexity | In PyTorch | KL divergence | Error |")
     # Tracing is the slow part of exporting, so the variants share it.
     whole = [torch.ops.aten.linear.default, torch.ops.aten.scaled_dot_product_attention.default]
     config = EdgeCompileConfig(preserve_ops=whole, _check_ir_validity=False)
@@ -79,6 +92,7 @@ def compare_perplexities(name: str, variants: list[str]) -> None:
         expected = model(tokens)
         error = require_close(variant, found, expected, tolerance)
         figures = " | ".join(f"{perplexity(each, tokens):.2f}" for each in (found, expected))
+        figures += f" | {divergence(found, exact):.3f}"
         print(f"| {variant} | {len(program) / 1e6:.0f} | {figures} | {error:.1e} |", flush=True)
 
 
@@ -104,6 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="|".join(choices), default=choices)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help=f"its first {MOST_TOKENS} tokens are read")
     options = parser.parse_args()
     if unknown := set(options.only) - set(choices):
         parser.error(f"{unknown.pop()} is not one of {', '.join(choices)}")
@@ -111,7 +126,8 @@ def main() -> None:
         if "greedy" in options.only:
             compare_greedy_tokens(options.model)
         if variants := [each for each in options.only if each in VARIANTS]:
-            compare_perplexities(options.model, variants)
+            text = options.text.read_text("utf-8-sig") if options.text else TEXT
+            compare_perplexities(options.model, variants, text)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,11 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import vkdelegate
 from vkdelegate.api.inspector import Inspector
+from vkdelegate.backend import rounding
 from vkdelegate.backend.mxfp4 import dequantize_mxfp4
+from vkdelegate.backend.quantization import SCHEMES
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.packings import INT4, INT5, INT8, MXFP4
 from vkdelegate.vk.device import open_device
 
 dequantize = torch.ops.torchao.dequantize_affine
@@ -242,16 +245,55 @@ def test_the_pt2e_flow(is_dynamic):
     assert any("int8" in kernel for kernel in kernels_of(exported, x))
 
 
-def rounded(weight, scheme):
-    """What each scheme should make of a weight."""
-    if scheme == "mxfp4":
+def rounded(weight, packing):
+    """What a packing makes of a weight."""
+    if packing is MXFP4:
         return torchao_values(*to_mx(weight, torch.float4_e2m1fn_x2, 32)[::-1])
-    groups = weight.view(-1, 32) if scheme == "int4" else weight
+    if packing is INT8:
+        scales = weight.abs().amax(1, keepdim=True) / 127
+        return (weight / scales).round() * scales
+    if packing is INT5:
+        return rounding.from_int5(*rounding.to_int5(weight), torch.float32)
+    codes, scales = rounding.to_int4(weight)
+    return codes * scales.repeat_interleave(32, 1)
+
+
+@pytest.mark.parametrize("packing", [INT4, INT5], ids=["int4", "int5"])
+def test_searched_scales_beat_those_that_only_fit_the_largest_weight(packing):
+    groups, limit = torch.randn(400, 32), 2 ** (packing.bits - 1)
+    groups[0], groups[1, 1:], groups[2], groups[3] = 0, 0, groups[2] * 1e30, groups[3] * 1e-30
     peaks = groups.gather(1, groups.abs().argmax(1, keepdim=True))
-    scales = (-peaks / 8).bfloat16() if scheme == "int4" else peaks.abs() / 127
-    return ((groups / scales).round().clamp(max=7 if scheme == "int4" else 127) * scales).view_as(
-        weight
-    )
+    plain = (groups / peaks * -limit).round().clamp(max=limit - 1) * peaks / -limit
+    found = rounded(groups.view(-1, 160), packing).view(-1, 32)
+    assert not found[0].any()
+    searched, usual = (((each - groups) / peaks)[1:] for each in (found, plain))
+    assert searched.abs().max() < 2 / limit
+    assert searched.norm() < 0.98 * usual.norm()
+
+
+def test_five_bit_codes_that_are_stored_as_bytes_are_expanded_first():
+    codes, scales = rounding.to_int5(rand(42, 160))
+    kernels = check(lambda x: x @ rounding.from_int5(codes, scales, x.dtype).T, rand(3, 160))
+    assert not any("int5" in name for name in kernels)
+
+
+def test_sensitive_weights_keep_more_bits():
+    def forward(s, tokens):
+        x = s.table(tokens)
+        x = s.out(nn.functional.scaled_dot_product_attention(*[s.qkv(x * s.gain)[None]] * 3)[0])
+        return nn.functional.linear(s.down(s.up(x) * x.sigmoid()), s.table.weight)
+
+    layers = {name: nn.Linear(32, 32, bias=False) for name in ("qkv", "out", "up", "down")}
+    model = Wrap(forward, table=nn.Embedding(40, 32), gain=nn.Parameter(rand(32)), **layers)
+    tokens = torch.randint(40, (2, 5))
+    exported = export(model, tokens, quantize="int4")
+    held = exported.held()
+    packings = {"table": INT8, "qkv": INT4, "out": INT5, "up": INT4, "down": INT5}
+    for name, packing in packings.items():
+        assert held[f"{name}.weight.scales"].stored_type is packing.scales
+        weight = getattr(model, name).weight.data
+        weight.copy_(rounded(weight, packing))
+    assert_matches(exported, model, (tokens,))
 
 
 def quantized_export(scheme):
@@ -265,11 +307,13 @@ def quantized_export(scheme):
     exported, reference = export(whole, *TOKENS[1], **options), copy.deepcopy(whole)
     inner = reference.inner
     for weight in (inner.table.weight, inner.gate.weight, inner.up.weight, inner.columns.T):
-        weight.data.copy_(rounded(weight.data.contiguous(), scheme))
+        weight.data.copy_(rounded(weight.data.contiguous(), SCHEMES[scheme].usual))
     return exported, reference
 
 
-@pytest.mark.parametrize(("scheme", "bits"), [("int8", 8.5), ("int4", 4.5), ("mxfp4", 4.25)])
+@pytest.mark.parametrize(
+    ("scheme", "bits"), [("int8", 8.5), ("int5", 5.5), ("int4-only", 4.5), ("mxfp4", 4.25)]
+)
 def test_quantize_matches_the_dequantized_model(scheme, bits):
     exported, reference = quantized_export(scheme)
     assert_matches(exported, reference, *TOKENS)

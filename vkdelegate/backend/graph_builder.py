@@ -86,7 +86,8 @@ class GraphBuilder:
         by_rows = self._readers.by_rows(node, options.keeps_fp32)
         if by_rows is None:
             return False
-        matrix = quantization.quantize(weight if by_rows else weight.T, options.quantize)
+        packing = self._readers.packing(node, quantization.SCHEMES[options.quantize])
+        matrix = quantization.quantize(weight if by_rows else weight.T, packing)
         if matrix is None:
             return False
         codes = Ref(self._store(name, *matrix.codes))

@@ -10,20 +10,42 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from vkdelegate.backend import mxfp4
+from vkdelegate.backend import calls, mxfp4, rounding
 from vkdelegate.backend.calls import Call, dtype_of
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Ref
+from vkdelegate.format.packings import AFFINE, GROUP, INT4, INT5, INT8, MXFP4, Packing
 
-SCHEMES = ("int8", "int4", "mxfp4")
+
+class Scheme(NamedTuple):
+    """The packing of most weights, and of the two kinds whose rounding costs the most."""
+
+    usual: Packing
+    tied: Packing  # an embedding that is also a product's weight
+    exposed: Packing  # it multiplies a gate's or attention's result, which no norm has evened out
+
+
+SCHEMES = {
+    "int8": Scheme(INT8, INT8, INT8),
+    "int5": Scheme(INT5, INT8, INT8),
+    "int4": Scheme(INT4, INT8, INT5),
+    "int4-only": Scheme(INT4, INT4, INT4),
+    "mxfp4": Scheme(MXFP4, MXFP4, MXFP4),
+}
 DEQUANTIZERS = (
-    "torchao.dequantize_affine",
+    AFFINE,
     "quantized_decomposed.dequantize_per_channel",
     "quantized_decomposed.dequantize_per_tensor",
 )
 
-_GROUP = 32  # the int4 codes that share a scale, and what every row's length is a multiple of
-_ELEMENTS_AT_A_TIME = 1 << 20
+_ELEMENTS_AT_A_TIME = 1 << 18
+_ATTENTION = ("aten.scaled_dot_product_attention", "vkdelegate.attend")
+_ENCODERS = {
+    INT8: rounding.to_int8,
+    INT5: rounding.to_int5,
+    INT4: rounding.to_int4,
+    MXFP4: mxfp4.encode,
+}
 # The argument that is a weight, and whether its rows are what products run along.
 _WEIGHT_ARGUMENTS = {
     ("aten.linear", "weight"): True,
@@ -67,6 +89,19 @@ class Readers:
         found = set(self._directions(node, is_kept))
         return found.pop() if len(found) == 1 else None
 
+    def packing(self, node: Node, scheme: Scheme) -> Packing:
+        """For a weight that `by_rows` accepts."""
+        uses = list(self._layers(node))
+        is_lookup = {call.op == "aten.embedding" for call in uses}
+        if len(is_lookup) > 1:
+            return scheme.tied
+        is_exposed = any(_is_uneven(operand) for call in uses for _, operand in call.operands())
+        return scheme.exposed if is_exposed else scheme.usual
+
+    def _layers(self, node: Node) -> Iterator[Call]:
+        for user, call, _ in self._uses[node]:
+            yield from self._layers(user) if call.op == "aten.permute_copy" else [call]
+
     def _directions(self, node: Node, is_kept: Callable[[Node], bool]) -> Iterator[bool | None]:
         for user, call, name in self._uses[node]:
             if call.op == "aten.permute_copy" and call.args["dims"] == (1, 0):
@@ -76,24 +111,37 @@ class Readers:
                 yield None if is_kept(user) else _WEIGHT_ARGUMENTS.get((call.op, name))
 
 
-def quantize(matrix: Tensor, scheme: str) -> Quantized | None:
+def _is_uneven(node: Node) -> bool:
+    """Whether it comes from attention or from a gate."""
+    while calls.is_view(node) or calls.is_getitem(node) or calls.name_of(node) == "aten._to_copy":
+        node = node.all_input_nodes[0]
+    if calls.name_of(node) != "aten.mul.Tensor":
+        return calls.name_of(node) in _ATTENTION
+    # A gate multiplies two tensors of rows: neither is a gain, nor a factor for each row.
+    forms = [(v.dim(), str(v.shape[-1:])) for n in node.all_input_nodes for v in calls.results(n)]
+    return len(forms) == 2 and forms[0] == forms[1]
+
+
+def quantize(matrix: Tensor, packing: Packing) -> Quantized | None:
     """None unless `matrix` is finite floats in rows of whole groups."""
-    if not (matrix.is_floating_point() and matrix.numel()) or matrix.shape[1] % _GROUP:
+    if not (matrix.is_floating_point() and matrix.numel()) or matrix.shape[1] % GROUP:
         return None
     parts = matrix.split(max(_ELEMENTS_AT_A_TIME // matrix.shape[1], 1))
     if not all(part.isfinite().all() for part in parts):
         return None
-    rounding = {"int8": _to_int8, "int4": _to_int4, "mxfp4": mxfp4.encode}[scheme]
-    codes, scales = map(torch.cat, zip(*(rounding(part.float().contiguous()) for part in parts)))
+    encoded = (_ENCODERS[packing](part.float().contiguous()) for part in parts)
+    codes, scales = (
+        Stored(tensor, stored if stored in (DType.INT4, DType.BFLOAT16) else None)
+        for tensor, stored in zip(map(torch.cat, zip(*encoded)), (packing.codes, packing.scales))
+    )
     dtype = dtype_of(matrix.dtype)
-    if scheme == "mxfp4":
-        op = "vkdelegate.dequantize_mxfp4"
-        return Quantized(Stored(codes), Stored(scales), op, lambda *both: (*both, dtype))
-    block = (1, matrix.shape[1] // scales.shape[1])
+    if packing.op != AFFINE:
+        return Quantized(codes, scales, packing.op, lambda *both: (*both, dtype))
+    block = (1, GROUP if packing.has_groups else matrix.shape[1])
     return Quantized(
-        Stored(codes, DType.INT4 if scheme == "int4" else None),
-        Stored(scales, DType.BFLOAT16 if scheme == "int4" else None),
-        "torchao.dequantize_affine",
+        codes,
+        scales,
+        AFFINE,
         lambda codes, scales: (codes, block, scales, None, DType.INT8, None, None, dtype),
     )
 
@@ -111,21 +159,3 @@ def narrowed(tensor: Tensor, stored: DType | None) -> Tensor:
         return tensor if stored is None else tensor.to(getattr(torch, str(stored)))
     codes = torch.nn.functional.pad(tensor.flatten(), (0, tensor.numel() % 2)).view(torch.uint8)
     return codes[::2] & 15 | codes[1::2] << 4
-
-
-def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(1, keepdim=True) / 127
-    return _codes(rows, scales, 127), scales
-
-
-def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """A group's largest weight becomes -8, whatever its sign, so that no code goes unused."""
-    groups = rows.unflatten(1, (-1, _GROUP))
-    peaks = groups.gather(2, groups.abs().argmax(2, keepdim=True))
-    scales = (peaks / -8).bfloat16().float()
-    return _codes(groups, scales, 7).flatten(1), scales.squeeze(2)
-
-
-def _codes(values: Tensor, scales: Tensor, highest: int) -> Tensor:
-    steps = values / torch.where(scales == 0, 1, scales)
-    return steps.round_().clamp_(-highest - 1, highest).to(torch.int8)

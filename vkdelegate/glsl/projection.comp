@@ -48,16 +48,21 @@ shared float second_parts[SHARES_SECOND ? ROWS * SLAB_CHUNKS * PITCH : 1];
 shared float e2m1_values[16];
 
 uvec4 chunks[TURNS * 4];
-vec2 groups[TURNS * 4];  // each chunk's scale and zero
+uvec2 groups[TURNS * 4];  // the bits of each chunk's scale, and its zero or its fifth bits
 vec4 sums[ROWS], products[ROWS], squares;  // products are those of one chunk, before its scale
 vec4 means, inverse_deviations;  // of each row, for a layer norm
 
-vec2 load_group(uint column, uint chunk) {
-    if (SCALE_GROUP == 0) return vec2(1, 0);
+uvec2 load_group(uint column, uint chunk) {
+    if (SCALE_GROUP == 0) return floatBitsToUint(vec2(1, 0));
     const uint chunks_per_group = SCALE_GROUP == 0 ? 1 : SCALE_GROUP / CHUNK;
     uint index = column * (p.k / CHUNK / chunks_per_group) + chunk / chunks_per_group;
-    if (HAS_ZEROS) return uintBitsToFloat(scales_pairs[p.scales_offset / 2 + index]);
-    return vec2(IS_E2M1 ? float(scales_load_long(p.scales_offset + index).x) : scales_load(p.scales_offset + index), 0);
+    if (HAS_ZEROS) return scales_pairs[p.scales_offset / 2 + index];
+    if (HAS_FIFTH_BITS) {
+        uint word = p.scales_offset / 2 + fields_word(index);
+        return split_fields(uvec2(scales_words[word], scales_words[word + 1]), index);
+    }
+    float scale = IS_E2M1 ? float(scales_load_long(p.scales_offset + index).x) : scales_load(p.scales_offset + index);
+    return uvec2(floatBitsToUint(scale), 0);
 }
 
 void fetch_weights(uint first_chunk, uint matrix, uint first_column) {
@@ -106,11 +111,12 @@ void share_slab(uint first_chunk, uint first_row) {
     barrier();
 }
 
-vec4 weights_of(uvec4 chunk, uint quad, float zero) {
+vec4 weights_of(uvec4 chunk, uint quad, uvec2 group) {
     if (CODE_BITS == 32) return uintBitsToFloat(chunk);
     if (CODE_BITS == 16) return vec4(unpack_pair(chunk[quad * 2 % 4], FORMAT), unpack_pair(chunk[(quad * 2 + 1) % 4], FORMAT));
     uint word = CODE_BITS == 8 ? chunk[quad % 4] : chunk[quad / 2] >> quad % 2 * 16;
-    if (!IS_E2M1) return decode_integers(word, zero);
+    if (HAS_FIFTH_BITS) return with_fifth_bits(decode_integers(word, 0), group.y >> 4 * quad);
+    if (!IS_E2M1) return decode_integers(word, uintBitsToFloat(group.y));
     uvec4 codes = uvec4(word) >> uvec4(0, 4, 8, 12) & 15u;
     return vec4(e2m1_values[codes.x], e2m1_values[codes.y], e2m1_values[codes.z], e2m1_values[codes.w]);
 }
@@ -124,7 +130,7 @@ float block_scaled(float sum, float scale, float row_scale) {
 
 void multiply_quad(uint turn, uint quad, uint place, bool is_inside) {
     mat4 block;
-    [[unroll]] for (uint i = 0; i < 4; i++) block[i] = weights_of(chunks[turn * 4 + i], quad, groups[turn * 4 + i].y);
+    [[unroll]] for (uint i = 0; i < 4; i++) block[i] = weights_of(chunks[turn * 4 + i], quad, groups[turn * 4 + i]);
     block = transpose(block);
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         vec4 values = slab[row * SLAB_CHUNKS * PITCH + place + quad];
@@ -141,7 +147,10 @@ void multiply_chunks(uint turn, bool is_inside) {
     if (BY_WORDS) {
         [[dont_unroll]] for (uint word = 0; word < 4; word++) {
             [[unroll]] for (uint quad = 0; quad < QUADS / 4; quad++) multiply_quad(turn, quad, place + word * (QUADS / 4), is_inside);
-            [[unroll]] for (uint i = 0; i < 4; i++) chunks[turn * 4 + i].xyz = chunks[turn * 4 + i].yzw;
+            [[unroll]] for (uint i = 0; i < 4; i++) {
+                chunks[turn * 4 + i].xyz = chunks[turn * 4 + i].yzw;
+                if (HAS_FIFTH_BITS) groups[turn * 4 + i].y >>= 8;
+            }
         }
     } else {
         [[unroll]] for (uint quad = 0; quad < QUADS; quad++) multiply_quad(turn, quad, place, is_inside);
@@ -149,7 +158,7 @@ void multiply_chunks(uint turn, bool is_inside) {
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         float row_scale = MODE == BLOCK_SCALED ? second_parts[row * SLAB_CHUNKS * PITCH + place] : E8M0_BIAS;
         [[unroll]] for (uint i = 0; i < 4; i++) {
-            float scale = groups[turn * 4 + i].x;
+            float scale = uintBitsToFloat(groups[turn * 4 + i].x);
             float product = IS_E2M1 ? block_scaled(products[row][i], scale, row_scale) : products[row][i] * scale;
             sums[row][i] += is_inside ? product : 0;
         }

@@ -17,13 +17,6 @@ from vkdelegate.kernels.tiles import DOT_BLOCK, Arithmetic
 
 _QUANTIZING_GROUP = 128
 _BUFFERS_FOR_FAST = 6  # four for the operands, then the result and the flag for an overflow
-_DECODING = {
-    "gemm_cooperative": "gemm_cooperative.packed",
-    "gemm_cooperative.split": "gemm_cooperative.split.packed",
-    "gemm_portable": "gemm_portable.packed",
-    "gemm_portable.half": "gemm_portable.half.packed",
-    "gemm_dot": "gemm_dot",
-}
 
 
 def multiply(builder: Builder, rows: Tensor, matrix: Matrix, half: bool) -> Tensor:
@@ -84,11 +77,11 @@ def decoding(step: Step, matrix: Matrix) -> Step:
     others = [info for info in step.push if info.name != "b_strides"]
     return replace(
         step,
-        shader=_DECODING[step.shader],
+        shader=step.shader if "a_factors" in step.inputs else f"{step.shader}.packed",
         constants=step.constants | matrix.constants,
         push=others + pushed(b_strides=(0, step.inputs["b"].shape[2] * pitch, pitch)),
         inputs=step.inputs | {"scales": matrix.scales_to_bind},
-        variant=f"{step.variant} {matrix.format}",
+        variant=f"{step.variant} {matrix.label}",
         rounds_operands=bool(step.constants.get("SHARES_HALVES")),
     )
 
@@ -101,6 +94,7 @@ def _takes_dots(builder: Builder, matrix: Matrix) -> bool:
         and features.packed_dot
         and features.max_buffers >= _BUFFERS_FOR_FAST
         and matrix.format is not DType.FLOAT4_E2M1
+        and not matrix.has_fifth_bits
         and all(length % DOT_BLOCK == 0 for length in lengths)
         and bool(tiles.candidates(builder.target, False, False, Arithmetic.BYTES))
     )

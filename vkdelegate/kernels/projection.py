@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.packings import GROUP, INT5
 from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
@@ -46,7 +47,7 @@ class Matrix:
     """N by K weights as shaders read them: rows of whole, aligned 16-byte chunks.
 
     `scales` is dense: [N, groups], or [N, groups, 2] with each group's zero. E2M1 `codes` are bytes
-    that hold two each, and their scales are E8M0 bytes.
+    that hold two each, and their scales are E8M0 bytes. Five-bit codes have scales of int16.
     """
 
     codes: Tensor
@@ -60,11 +61,21 @@ class Matrix:
     @property
     def constants(self) -> dict[str, int]:
         """For glsl/packed/codes.glsl."""
+        group = 0 if self.scales is None else self.depth // self.scales.shape[1]
         return {
             "FORMAT": self.format,
-            "SCALE_GROUP": 0 if self.scales is None else self.depth // self.scales.shape[1],
+            "SCALE_GROUP": GROUP if self.has_fifth_bits else group,
             "HAS_ZEROS": self.scales is not None and self.scales.rank == 3,
+            "HAS_FIFTH_BITS": self.has_fifth_bits,
         }
+
+    @property
+    def has_fifth_bits(self) -> bool:
+        return self.scales is not None and self.scales.dtype is INT5.scales
+
+    @property
+    def label(self) -> str:
+        return "int5" if self.has_fifth_bits else str(self.format)
 
     @property
     def scales_to_bind(self) -> Tensor:
@@ -125,7 +136,7 @@ def project(
                 source=source,
                 sink=sink,
                 source_reads=groups,
-                variant=f"{part.format}{_LABELS.get(mode, '')}",
+                variant=f"{part.label}{_LABELS.get(mode, '')}",
                 flops=2 * together * apart * sink.columns * part.depth,
             )
             builder.add(step)

@@ -16,8 +16,9 @@ from vkdelegate.kernels.projection import Matrix, chunk_length
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.arithmetic import quotient
-from vkdelegate.ops.fused_operands import Origins, as_matrix, dequantized, from_start
+from vkdelegate.ops.fused_operands import Origins, dequantized
 from vkdelegate.ops.matmul import product
+from vkdelegate.ops.packed_weights import as_matrix, from_start
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 

@@ -6,20 +6,22 @@ lowered as usual, and when nothing else reads its result, its steps are dead and
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.packings import BY_OPERATOR
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Position, as_expr, as_float, positions, where
-from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Place, Tensor
+from vkdelegate.ir.expr import as_expr
+from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.kernels import mxfp4, packed
 from vkdelegate.kernels.operands import multiplies_in_half, stacked
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.packed_weights import CODE_TYPES, Dequantized, as_matrix
 from vkdelegate.ops.table import OPERATORS, operator
 from vkdelegate.ops.traits import Trait
 
@@ -36,11 +38,9 @@ SOURCES = frozenset(
         "quantized_decomposed.dequantize_per_tensor",
         "quantized_decomposed.dequantize_per_tensor.tensor",
         "quantized_decomposed.dequantize_per_channel",
-        "vkdelegate.dequantize_mxfp4",
+        *BY_OPERATOR,
     }
 )
-
-_CODE_TYPES = (DType.INT8, DType.UINT8, DType.INT4)
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,6 @@ class Normalized:
     epsilon: float
     centred: bool = False
     bias: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class Dequantized:
-    """The N by K matrix `result` is `(codes - zeros) * scales`, where those two are [N, groups].
-
-    With `is_mxfp4`, the codes and the scales are that format's bytes.
-    """
-
-    result: Tensor
-    codes: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    is_mxfp4: bool = False
-
-    @property
-    def layout(self) -> Hashable:
-        held = self.codes, self.scales, self.zeros
-        return self.is_mxfp4, *(None if t is None else (t.dtype, t.shape[1]) for t in held)
 
 
 Origins: TypeAlias = "Sequence[Normalized | Dequantized | None]"
@@ -109,13 +90,13 @@ def _origin(
         return Normalized(result, x, gain, epsilon, True, bias) if is_plain else None
     if x.rank != 2:
         return None
-    if op == "vkdelegate.dequantize_mxfp4":
-        return Dequantized(result, x, rest[0], is_mxfp4=True)
+    if op in BY_OPERATOR:
+        return Dequantized(result, x, rest[0], packing=BY_OPERATOR[op])
     if x.storage.place is not Place.WEIGHT:
         return None
     match op, rest:
         case "aten._to_copy", _:  # a cast, a product and then the scales are quantization too
-            is_cast = x.storage.dtype in _CODE_TYPES and result.is_float
+            is_cast = x.storage.dtype in CODE_TYPES and result.is_float
             return Dequantized(result.permute(x.order), x.permute(x.order)) if is_cast else None
         case "torchao.dequantize_affine", (block, scale, zero, *_):
             pass
@@ -149,7 +130,7 @@ def stack_origin(
         for each in zip(*((source.codes, source.scales, source.zeros) for source in sources))
     )
     assert codes is not None
-    return Dequantized(result, codes, scales, zeros, sources[0].is_mxfp4)
+    return Dequantized(result, codes, scales, zeros, sources[0].packing)
 
 
 @operator("fused::rms_norm", traits=Trait.BOUNDED)
@@ -204,29 +185,6 @@ def _origin_of(origins: Origins, view: Tensor) -> Normalized | Dequantized | Non
     return next((each for each in origins if each and each.result.storage is view.storage), None)
 
 
-def dequantized_rows(builder: Builder, table: Dequantized, row: Expr, shape: list[int]) -> Tensor:
-    """The rows of a quantized table. `row` has their `shape`, and then two dimensions of size 1."""
-    groups = 1 if table.scales is None else table.scales.shape[1]
-    group, column = positions((groups, table.result.shape[1] // groups))
-    codes = table.codes.unflatten(1, (groups, table.codes.shape[1] // groups))
-    if table.is_mxfp4:
-        assert table.scales is not None
-        code = mxfp4.nibble(builder.take(codes, [row, group, column // 2]), column & 1)
-        value = mxfp4.scaled(mxfp4.unit_value(code), builder.take(table.scales, [row, group]))
-    else:
-        value = as_float(builder.take(codes, [row, group, column]))
-        if table.zeros is not None:
-            value -= builder.take(table.zeros, [row, group])
-        if table.scales is not None:
-            value *= builder.take(table.scales, [row, group])
-    result = builder.compute(value, table.result.dtype, order=range(len(value.shape)))
-    return builder.reshape(result, (*shape, table.result.shape[1]))
-
-
-def mxfp4_matrix(builder: Builder, codes: Tensor, scales: Tensor) -> Matrix:
-    return Matrix(from_start(builder, codes), DType.FLOAT4_E2M1, from_start(builder, scales))
-
-
 def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized | None:
     """The norm whose rows these are, or those of them that a slice has picked."""
     origin = _origin_of(origins, rows)
@@ -238,35 +196,6 @@ def _normalized(builder: Builder, origins: Origins, rows: Tensor) -> Normalized 
     picked = builder.reshape(x, (x.numel // width, width))
     picked = picked.narrow(0, rows.offset // width, rows.numel // width)
     return replace(origin, result=rows, x=picked)
-
-
-def as_matrix(builder: Builder, source: Dequantized) -> tuple[Matrix | None, Tensor | None]:
-    """What kernels can read, if anything, and the factors that their columns then lack."""
-    codes, scales = source.codes, source.scales
-    if source.is_mxfp4:
-        assert scales is not None
-        return mxfp4_matrix(builder, codes, scales), None
-    stored = codes.storage.dtype
-    if stored not in _CODE_TYPES or not codes.has_aligned_rows(chunk_length(stored)):
-        return None, None
-    if scales is None or (scales.shape[1] == 1 and source.zeros is None):
-        return Matrix(codes, stored), None if scales is None else scales.select(1, 0)
-    if codes.shape[1] // scales.shape[1] % chunk_length(stored) or not codes.is_contiguous:
-        return None, None
-    if source.zeros is None:
-        return Matrix(codes, stored, from_start(builder, scales)), None
-    return Matrix(codes, stored, builder.prepacked(_interleaved, scales, source.zeros)), None
-
-
-def from_start(builder: Builder, tensor: Tensor) -> Tensor:
-    """Dense, and at the start of its binding."""
-    is_ready = tensor.is_contiguous and tensor.offset % BINDING_ALIGNMENT == 0
-    return tensor if is_ready else builder.prepacked(Builder.copy, tensor)
-
-
-def _interleaved(builder: Builder, scales: Tensor, zeros: Tensor) -> Tensor:
-    pairs = where(Position(2) < 1, scales.unsqueeze(2), zeros.unsqueeze(2))
-    return builder.compute(pairs, DType.FLOAT32, order=range(3))
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:

@@ -11,8 +11,9 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, Shape, broadcast_shapes, positions, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.fused_operands import Origins, dequantized, dequantized_rows
+from vkdelegate.ops.fused_operands import Origins, dequantized
 from vkdelegate.ops.layouts import at_least_vector, compute_like
+from vkdelegate.ops.packed_weights import dequantized_rows
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.packings import MXFP4
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, call, cast, where
 from vkdelegate.ir.tensor import Tensor
@@ -11,7 +12,7 @@ from vkdelegate.kernels.mxfp4 import BIAS, BLOCK, NOT_A_NUMBER
 from vkdelegate.kernels.projection import Matrix
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.fused_operands import mxfp4_matrix
+from vkdelegate.ops.packed_weights import packed_matrix
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -58,7 +59,7 @@ def mxfp4_matmul(
 ) -> Tensor:
     _require_mxfp4(codes, scales)
     require(codes.rank == 2 and codes.numel and x.rank, "the weights must be a matrix")
-    weights, shape = mxfp4_matrix(builder, codes, scales), (*x.shape[:-1], codes.shape[0])
+    weights, shape = packed_matrix(builder, MXFP4, codes, scales), (*x.shape[:-1], codes.shape[0])
     if x_scales is not None:
         _require_mxfp4(x, x_scales)
     depth = x.shape[-1] * (1 if x_scales is None else 2)

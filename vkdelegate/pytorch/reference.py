@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torchao.quantization import quant_primitives  # noqa: F401  (defines operators)
 
-from vkdelegate.backend import mxfp4, operators, recurrence  # noqa: F401  (so do these)
+from vkdelegate.backend import mxfp4, operators, recurrence, rounding  # noqa: F401  (so do these)
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role, Value

@@ -61,6 +61,21 @@ def quantized_projections(s: Sketch) -> None:
     quantized_linear(s, 3, DType.INT8, with_zeros=True)
 
 
+@case(tuning={"splits": (1,)})
+@case(tuning={"splits": (1,), "most_unrolled_depth": 8}, half=True)
+def int5_products(s: Sketch) -> None:
+    groups = (OUTPUTS, 5)  # so that rows start at both halves of a word
+    codes, scales = s.integers(-16, 16, *groups, GROUP), s.integers(-99, 99, *groups, 1) / 2048
+    fifth_bits = np.packbits(codes & 1, axis=2, bitorder="little").view(np.int16)
+    fields = np.dstack([fifth_bits, (2 * scales).astype(np.float32).view(np.int16)[..., 1:]])
+    upper = s.weight((codes >> 1).astype(np.int8).reshape(OUTPUTS, -1), DType.INT4)
+    operands = upper, s.weight(fields.reshape(OUTPUTS, -1)), DType.FLOAT32
+    weight = s.call("vkdelegate.dequantize_int5", *operands)
+    for x in (s.floats(2, 5 * GROUP), s.floats(37, 5 * GROUP)):
+        exact = x @ (codes * scales).reshape(OUTPUTS, -1).T
+        s.expect(s.call("aten.linear", s.input(x), weight, None), exact)
+
+
 @case(half=True, tuning={"splits": (1,)})
 def mxfp4_products(s: Sketch) -> None:
     codes = s.integers(0, 256, 40, 64, dtype=np.uint8)

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from vkdelegate.compiler.rewrites.matching import Matcher
 from vkdelegate.format.graph import Node, Ref
+from vkdelegate.format.packings import BY_OPERATOR
 from vkdelegate.ir.tensor import Storage
 
 # These have parameters for each row, which can be stacked as the rows are.
 _DEQUANTIZERS = (
     "torchao.dequantize_affine",
     "quantized_decomposed.dequantize_per_channel",
-    "vkdelegate.dequantize_mxfp4",
+    *BY_OPERATOR,
 )
 
 

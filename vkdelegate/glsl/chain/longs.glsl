@@ -88,6 +88,8 @@ Long long_wrap_to_int16(Long a) { return long_of(bitfieldExtract(int(a.x), 0, 16
 Long long_wrap_to_int8(Long a) { return long_of(bitfieldExtract(int(a.x), 0, 8)); }
 Long long_wrap_to_uint8(Long a) { return Long(a.x & 0xFFu, 0); }
 
+float long_as_bfloat16(Long bits) { return uintBitsToFloat(bits.x << 16); }
+
 float long_to_float(Long a) {
     if (a == long_of(int(a.x))) return float(int(a.x));
     Long size = long_abs(a);

@@ -7,6 +7,10 @@ layout(constant_id = 86) const uint SCALE_GROUP = 0;
 // Each scale is then followed by its zero, both in float32.
 layout(constant_id = 87) const bool HAS_ZEROS = false;
 
+// Each group of 32 int4 codes then has three 16-bit fields in the place of its scale: two with a bit
+// for each code, which adds a half to it, and the scale as a bfloat16.
+layout(constant_id = 84) const bool HAS_FIFTH_BITS = false;
+
 const bool IS_E2M1 = FORMAT == FLOAT4_E2M1;
 const uint CODE_BITS = FORMAT == FLOAT32 ? 32 : FORMAT <= BFLOAT16 ? 16 : FORMAT >= INT4 ? 4 : 8;
 const int E8M0_BIAS = 127;
@@ -31,6 +35,19 @@ vec4 decode_integers(uint word, float zero) {
                                    : uvec4(0x4B000000, 0x47000000, 0x4B000000, 0x47000000);
     precise vec4 values = uintBitsToFloat(fields ^ origins) - (uintBitsToFloat(origins) + zero);
     return values;
+}
+
+// The first of the two words that hold those fields.
+uint fields_word(uint group) { return group * 3 / 2; }
+
+// The scale, as a float's bits, and the fifth bits.
+uvec2 split_fields(uvec2 words, uint group) {
+    return group % 2 == 0 ? uvec2(words.y << 16, words.x) : uvec2(words.y & 0xFFFF0000u, words.x >> 16 | words.y << 16);
+}
+
+// Adds the four fifth bits at the low end of a word. Bit 30 alone makes the float 2.
+vec4 with_fifth_bits(vec4 codes, uint word) {
+    return fma(uintBitsToFloat(uvec4(word) << uvec4(30, 29, 28, 27) & 0x40000000u), vec4(0.25), codes);
 }
 
 // Read as normal floats, the codes for 0 and 0.5 give 0.5 and 0.75. The minimum mends just those.
