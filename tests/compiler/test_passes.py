@@ -95,6 +95,12 @@ def test_a_product_reads_a_source_whose_runs_are_no_multiple_of_four(matrix_unit
     assert ".sourced" in kernels[-1]
 
 
+def test_a_product_leaves_a_transposition_to_a_pass_of_its_own(matrix_units):
+    head = nn.Sequential(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32 * 36, 16))
+    kernels = check(lambda x: head(x.permute(0, 3, 1, 2)), channels_last(8, 32, 12, 12), half=True)
+    assert not any(".sourced" in kernel for kernel in kernels)
+
+
 def test_a_product_that_reads_a_source_reports_its_overflow(matrix_units):
     x, weight = rand(2, 3, 9, 16), rand(2, 3, 16, 8) / 100
     assert ".sourced" in check(lambda x: (x * x.amax(3, True)) @ weight, x, half=True)[-1]

@@ -14,6 +14,8 @@ from vkdelegate.ir.splice import gated, is_dense, splice
 from vkdelegate.ir.step import POINTWISE, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage
 
+_MOST_STREAMS = 2
+
 
 def fuse(steps: list[Step], target: Target) -> list[Step]:
     """The same work in fewer steps, without those whose results nothing reads."""
@@ -104,6 +106,8 @@ class _Fuser:
             sourced = self._into_sources and reader.with_source and reader.with_source(reader)
             if not sourced or any(tensor.storage is storage for tensor in sourced.inputs.values()):
                 return False
+            if not _is_streamed(producer):
+                return False
             reader, free = sourced, self._tuning.free_product_recomputation
         elif not self._into_sources and reader.source and storage in reader.source.storages:
             return False
@@ -183,6 +187,13 @@ class _Fuser:
             and self._writers[other][-1] not in self._kept
             for other in epilogue.loaded()
         )
+
+
+def _is_streamed(chain: Chain) -> bool:
+    """Whether a product could run it without waiting much longer for its operand."""
+    code = chain.ordered_like(chain.code.target).code
+    whole = [view for view in code.loads if all(view.strides)]
+    return len(whole) <= _MOST_STREAMS and all(view.strides[-1:] <= (1,) for view in code.loads)
 
 
 def _visits_all(code: ChainCode, view: View, storage: Storage) -> bool:
