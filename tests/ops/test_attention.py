@@ -143,3 +143,18 @@ def test_keys_outside_a_window_stay_out_of_cached_rows(half, tokens):
     inputs = query, key, value, cache
     (found,) = record(middle_rows, inputs, half).run([each.numpy() for each in inputs])
     assert_matches(torch.from_numpy(found), expected, 4e-3 if half else None)
+
+
+@pytest.mark.parametrize("keys", [70, 72])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_padding_mask_that_is_spread_over_the_queries(keys, causal):
+    everywhere = torch.ones(1, 1, keys, 1, dtype=torch.bool)
+
+    def attend(q, k, v, is_token):
+        mask = everywhere & is_token[:, None, None]
+        return attention(q, k, v, mask, is_causal=causal)
+
+    is_token = torch.arange(keys) < torch.tensor([[keys], [37], [1]])
+    is_token[0, 50] = False
+    kernels = check(attend, *(rand(3, 2, keys, 16) for _ in range(3)), is_token, half=True)
+    assert any("attention" in name for name in kernels)

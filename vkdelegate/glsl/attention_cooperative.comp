@@ -37,10 +37,13 @@ shared uvec4 tiles[LOOP_SIZE > TILE_QUERIES * KEY_PITCH ? LOOP_SIZE : TILE_QUERI
 
 const uint BIAS_TURNS = (OWN_QUERIES * QUADS + SUBGROUP_SIZE - 1) / SUBGROUP_SIZE;
 // With few turns, a tile's part of the mask is looked at first: most of a padding mask adds nothing.
-const bool FETCHES_MASK_EARLY = MASKED && BIAS_TURNS <= 2;
+// If all queries share a row of the mask, one quad for each invocation is enough, a tile ahead.
+const uint KEY_QUADS = TILE_KEYS / 4;
+const bool PEEKS_AT_MASK = MASKS_BY_KEY && !CAUSAL && KEY_QUADS <= SUBGROUP_SIZE;
+const bool FETCHES_MASK_EARLY = MASKED && BIAS_TURNS <= 2 && !PEEKS_AT_MASK;
 
 uint scratch, first_own_query;
-vec4 biases[2 * BIAS_TURNS];
+vec4 biases[2 * BIAS_TURNS], peeked;
 uvec4 keys_fetched[KEY_LOADS], values_fetched[VALUE_LOADS];
 // Fragment i down and j across is at j * DOWN + i.
 Left queries[KEY_STEPS * DOWN];
@@ -76,6 +79,8 @@ void fetch_tile(uint first_key) {
         bool inside = key < end_key && chunk < VALUE_WIDTH / 8;
         values_fetched[i] = inside ? value_quads[key * (p.value_strides[2] / 8) + (value_start / 8 + chunk)] : uvec4(0);
     }
+    uint key = first_key + gl_SubgroupInvocationID % KEY_QUADS * 4;
+    if (PEEKS_AT_MASK) peeked = fetch4(first_row, min(key, (p.keys - 1) & ~3u), p.keys, 0);
 }
 
 void share_tile() {
@@ -202,6 +207,7 @@ void multiply_values() {
 
 void attend(uint first_key, bool is_biased) {
     if (FETCHES_MASK_EARLY) is_biased = fetch_biases(first_key);
+    if (PEEKS_AT_MASK) is_biased = subgroupAny(floatBitsToUint(peeked) != uvec4(0)) || first_key + TILE_KEYS > p.keys;
     share_tile();
     fetch_tile(first_key + TILE_KEYS);
     multiply_keys();

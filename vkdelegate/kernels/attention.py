@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import struct
 from dataclasses import astuple, dataclass
-from math import gcd
+from math import gcd, prod
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Features, Target
 from vkdelegate.format.tuning import AttentionTile, PortableAttentionTile
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import Chain, sink_into
-from vkdelegate.ir.expr import Expr, as_float, clamp, positions, where
+from vkdelegate.ir.expr import Expr, Shape, as_float, clamp, positions, where
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
@@ -87,11 +87,7 @@ def flash_attention(
         or not builder.fits(query, key, value, result)
     ):
         return None
-    mask = (
-        None
-        if bias is None
-        else builder.source(bias, (batches, heads, queries, keys), 3, _OWN_BINDINGS)
-    )
+    mask = None if bias is None else _mask_source(builder, bias, (batches, heads, queries, keys))
     if mask and builder.oversized_view(mask):
         return None
 
@@ -121,6 +117,7 @@ def flash_attention(
         "RESULT_WIDTH": width,
         "CAUSAL": causal,
         "MASKED": mask is not None,
+        "MASKS_BY_KEY": bias is not None and bias.shape[2] == 1,
         "EMPTY_IS_ZERO": empty_is_zero,
         "CACHED": cached is not None,
         "WINDOW": window,
@@ -153,6 +150,17 @@ def flash_attention(
     )
     builder.add(step)
     return result
+
+
+def _mask_source(builder: Builder, bias: Expr, shape: Shape) -> Chain:
+    """A small mask is copied to rows of whole quads, which the kernel reads four times as fast."""
+    *outer, rows, keys = bias.shape
+    is_small = DType.FLOAT32.byte_size(prod(bias.shape)) <= builder.tuning.most_moved_bytes
+    if keys % 4 and min(rows, keys) > 1 and is_small:
+        padded = builder.empty((*outer, rows, round_up(keys, 4)), DType.FLOAT32)
+        builder.write(padded.narrow(3, 0, keys), bias)  # the kernel hides what lies beyond
+        bias, shape = padded, (*shape[:3], padded.shape[3])
+    return builder.source(bias, shape, 3, _OWN_BINDINGS)
 
 
 def _facts_and_bias(builder: Builder, cached: CacheUse, batches: int, heads: int) -> Chain:

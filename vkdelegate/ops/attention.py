@@ -70,7 +70,7 @@ def attention(
         mask = builder.reshape(mask.expand((*batch, *scores)), (math.prod(batch), *scores))
     result = None
     if q.numel:
-        bias = None if mask is None else _bias(mask)
+        bias = None if mask is None else _bias(mask.unexpanded(3))
         result = flash_attention(
             builder, q, k, v, bias, scale=scale, causal=causal, empty_is_zero=empty_is_zero
         )

@@ -44,9 +44,22 @@ def _comparison(formula: Callable[[Expr, Expr], Expr]) -> _Lowering:
     return lower
 
 
+def _beside_all_true(builder: Builder, a: Scalar, b: Scalar) -> Tensor | None:
+    """transformers spreads a padding mask over the queries so. As a view, attention sees that."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        for ones, other in ((a, b), (b, a)):
+            if ones.storage.is_all_true:
+                return builder.compute(other, DType.BOOL).expand(call("and", a, b).shape)
+    return None
+
+
 def _bitwise(function: str) -> _Lowering:
     def lower(builder: Builder, a: Scalar, b: Scalar) -> Tensor:
         dtype = result_type(a, b)
+        if function == "and" and dtype is DType.BOOL:
+            kept = _beside_all_true(builder, a, b)
+            if kept is not None:
+                return kept
         return builder.compute(call(function, cast(a, dtype), cast(b, dtype)), dtype)
 
     return lower

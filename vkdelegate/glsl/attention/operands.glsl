@@ -34,6 +34,7 @@ layout(constant_id = 9) const uint WINDOW = 0;
 layout(constant_id = 21) const bool HAS_SLOTS = false;
 layout(constant_id = 22) const bool HAS_SINKS = false;
 layout(constant_id = 23) const uint DISTANCES = 0;
+layout(constant_id = 26) const bool MASKS_BY_KEY = false;  // alike for every query, as padding does
 
 const bool ADDS_TO_EVERY_SCORE = MASKED || DISTANCES > 0;
 const uint SOURCE_COLUMNS = 4 + (DISTANCES + 3) / 4 * 4;
@@ -74,7 +75,7 @@ bool locate_tile() {
 vec4 score_bias(uint query, uint key) {
     vec4 bias = vec4(0);
     if (MASKED) {
-        bias = fetch4(first_row + min(query, p.queries - 1), min(key, (p.keys - 1) & ~3u), p.keys, 0);
+        bias = fetch4(first_row + (MASKS_BY_KEY ? 0 : min(query, p.queries - 1)), min(key, (p.keys - 1) & ~3u), p.keys, 0);
         // Masks often hold the lowest float, which must stay finite and keep its order.
         [[unroll]] for (uint i = 0; i < 4; i++) {
             float scaled = bias[i] < 0.5 * LOWEST ? bias[i] * 0.006 + 0.75 * LOWEST : bias[i] * LOG2_E;
