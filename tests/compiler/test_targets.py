@@ -8,7 +8,7 @@ import vkdelegate
 from vkdelegate.compiler import targets
 from vkdelegate.format.device_report import DeviceReport, Driver, Subgroups, Vendor
 from vkdelegate.format.target import LEVELS, Features, Fragment, Quirk, Target
-from vkdelegate.format.tuning import Tuning
+from vkdelegate.format.tuning import PATCH_TILES, Tuning
 from vkdelegate.kernels import tiles
 from vkdelegate.kernels.attention import portable_tiling
 
@@ -63,7 +63,12 @@ def test_nvidia_keeps_all_that_it_offers_and_the_measured_tuning():
     h100 = report(Vendor.NVIDIA, 32, (32, 32), name="H100", driver=Driver.NVIDIA, cores=132)
     exact = Quirk.PACKS_HALVES_EXACTLY, Quirk.UNPACKS_HALVES_EXACTLY, Quirk.KEEPS_INFINITIES
     quirks = frozenset(exact)
-    expected = Target("H100", replace(MATRICES, subgroup_size=32), quirks, Tuning(cores=132))
+    expected = Target(
+        "H100",
+        replace(MATRICES, subgroup_size=32),
+        quirks,
+        Tuning(cores=132, patch_tiles=PATCH_TILES),
+    )
     assert targets.judge(h100).target == expected
 
 

@@ -35,7 +35,7 @@ def from_int5(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """A group has three int16: a bit for each code, which adds a half to it, and a bfloat16."""
     bits, scale = scales.unflatten(1, (-1, 3)).split(2, 2)
     halves = (bits[..., None] >> _places(codes) & 1).flatten(2) / 2
-    values = (codes.view_as(halves) + halves) * scale.contiguous().view(torch.bfloat16)
+    values: Tensor = (codes.view_as(halves) + halves) * scale.contiguous().view(torch.bfloat16)
     return values.flatten(1).to(dtype)
 
 

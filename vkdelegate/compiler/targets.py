@@ -16,6 +16,7 @@ from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
 from vkdelegate.format.target import Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import (
     MEDIUM_TILES,
+    PATCH_TILES,
     SMALL_ATTENTION_TILES,
     SMALL_DOT_TILES,
     SMALL_TILES,
@@ -137,7 +138,7 @@ FAMILIES = {
     # lavapipe emulates matrix units, and that is how the tests reach their kernels.
     "software": Family(
         (Pattern(is_software=True),),
-        Tuning(cores=4),
+        Tuning(cores=4, patch_tiles=PATCH_TILES),
         _features(32, 8),
         most_invocations=_ANY,
         has_one_width=True,
@@ -145,7 +146,7 @@ FAMILIES = {
     ),
     "nvidia": Family(
         (Pattern(Vendor.NVIDIA),),
-        Tuning(),
+        Tuning(patch_tiles=PATCH_TILES),
         _features(48, 32, fragment=Fragment(16, 16, 16)),
         typical_driver=Driver.NVIDIA,
         most_invocations=_ANY,

@@ -87,6 +87,17 @@ UNSHARED_TILES = (
     ProductTile(16, 32, 4, 8, 8, shared=False),
 )
 
+# For convolutions on matrix units with 256 registers an invocation. `m` pixels are a block that is
+# one fragment wide, and `k` counts channels.
+PATCH_TILES = (
+    ProductTile(256, 64, 16, 4, 1),
+    ProductTile(192, 64, 16, 4, 1),
+    ProductTile(128, 64, 16, 2, 2),
+    ProductTile(256, 32, 16, 4, 1),
+    ProductTile(128, 32, 32, 4, 1),
+    ProductTile(64, 32, 32, 2, 2),
+)
+
 # For sums in float16, of which an invocation holds as many again. SMALL_TILES serve for those too.
 LARGE_HALF_TILES = (
     ProductTile(128, 64, 64, 16, 8),
@@ -147,6 +158,7 @@ class Tuning:
         ProductTile(32, 32, 256, 1, 1, 8),
         ProductTile(16, 32, 256, 1, 1, 8),
     )
+    patch_tiles: tuple[ProductTile, ...] = ()  # see glsl/convolution_patches.comp
     portable_tiles: tuple[ProductTile, ...] = LARGE_TILES
     # Float16 operands stay so in shared memory: half the room and traffic, but more conversions.
     shares_halves: bool = False
@@ -156,6 +168,7 @@ class Tuning:
     dot_tiles: tuple[ProductTile, ...] = LARGE_DOT_TILES
     cooperative_costs: ProductCosts = ProductCosts(0.5357, 1.8086, 0.0041, 0.5154, 0.1328, 0.5578)
     portable_costs: ProductCosts = ProductCosts(0.4862, 2.5301, 0.0091, 3.7427, 0.1018, 0.2141)
+    patch_costs: ProductCosts = ProductCosts(0.1608, 2.939, 0.0202, 0.2802, 0.1004, 1.6047)
     window_load_microseconds: float = 0.05  # in a step, for each of an invocation's loads
     splits: tuple[int, ...] = (1, 2, 3, 4, 6, 8, 12, 16)  # of K. The first is always an option.
     largest_self_finishing_tile: int = 32 * 32  # beyond it, another dispatch adds up the splits

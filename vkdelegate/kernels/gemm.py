@@ -15,7 +15,7 @@ from vkdelegate.ir.expr import Expr, Shape
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
 from vkdelegate.ir.step import COUNTERS, MAX_BINDINGS, Step
 from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
-from vkdelegate.kernels import tiles
+from vkdelegate.kernels import patches, tiles
 from vkdelegate.kernels.launch import (
     dividends_below,
     power_of_two_above,
@@ -94,6 +94,10 @@ def convolve(builder: Builder, x: Tensor, weight: Tensor, size: Shape, window: W
     The result is [batch, *size, groups * out].
     """
     half = multiplies_in_half(builder, x, weight)
+    if half and weight.shape[0] == 1:
+        shared = patches.convolve(builder, x.select(-2, 0), weight.select(0, 0), size, window)
+        if shared is not None:
+            return shared
     chunk = 8 if half else 4
     x = dense_with_aligned_rows(builder, x, chunk, half)
     weight = builder.prepacked(dense_with_aligned_rows, weight, chunk, half)

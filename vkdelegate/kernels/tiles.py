@@ -9,8 +9,8 @@ from math import gcd
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
-from vkdelegate.format.target import Features, Target
-from vkdelegate.format.tuning import ProductTile, Tuning
+from vkdelegate.format.target import Features, Fragment, Target
+from vkdelegate.format.tuning import ProductCosts, ProductTile, Tuning
 from vkdelegate.ir.tensor import ceil_div
 
 DOT_BLOCK = 32  # how many elements of a quantized row share a scale
@@ -45,6 +45,18 @@ class Problem(NamedTuple):
 
     def tile_count(self, tile: ProductTile) -> int:
         return self.batches * ceil_div(self.m, tile.m) * ceil_div(self.n, tile.n)
+
+
+class Work(NamedTuple):
+    """What a tiled launch does."""
+
+    groups: int
+    steps: int  # of each workgroup
+    loaded_bytes: float  # in a step
+    products: int  # likewise
+    results: int  # of each workgroup
+    partial_sums: int  # that another dispatch adds up
+    window_loads: float = 0  # an invocation's loads in a step that look for the pixel under a tap
 
 
 def cooperative_constants(
@@ -119,16 +131,20 @@ def candidates(
     chunk = 8 if cooperative else DOT_BLOCK if arithmetic is Arithmetic.BYTES else 4
     for tile in tuning.cooperative_tiles if cooperative else arithmetic.tiles(tuning):
         if cooperative and (unit := features.fragment):
-            m, n, k = tile.m * unit.m // 16, tile.n * unit.n // 16, tile.k * unit.k // 16
-            scaled = replace(tile, m=m, n=n, k=k)
-            constants = cooperative_constants(scaled, features, b_is_k_by_n)
+            tile = scaled(tile, unit)
+            constants = cooperative_constants(tile, features, b_is_k_by_n)
         else:
-            scaled, constants = tile, portable_constants(tile, target, arithmetic)
-        row_chunks = max(scaled.k, scaled.n * b_is_k_by_n) // chunk
-        if constants and scaled.k % chunk == 0 and constants["GROUP_SIZE"] % row_chunks == 0:
-            sizes = {"TILE_M": scaled.m, "TILE_N": scaled.n, "TILE_K": scaled.k}
-            found[scaled] = constants | sizes | {"B_IS_K_BY_N": b_is_k_by_n}
+            constants = portable_constants(tile, target, arithmetic)
+        row_chunks = max(tile.k, tile.n * b_is_k_by_n) // chunk
+        if constants and tile.k % chunk == 0 and constants["GROUP_SIZE"] % row_chunks == 0:
+            sizes = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
+            found[tile] = constants | sizes | {"B_IS_K_BY_N": b_is_k_by_n}
     return found
+
+
+def scaled(tile: ProductTile, unit: Fragment) -> ProductTile:
+    """A tile for fragments of 16x16x16, with as many of these."""
+    return replace(tile, m=tile.m * unit.m // 16, n=tile.n * unit.n // 16, k=tile.k * unit.k // 16)
 
 
 @lru_cache(maxsize=4096)
@@ -162,29 +178,38 @@ def estimate(
 ) -> float:
     """The microseconds that a tile and a count of splits should take."""
     (tile, splits), tuning = option, target.tuning
-    costs = tuning.cooperative_costs if cooperative else tuning.portable_costs
-    steps = ceil_div(ceil_div(problem.k, splits), tile.k)
-    groups = ceil_div(problem.tile_count(tile) * splits, tuning.cores)  # on the busiest core
-    rounds = ceil_div(groups, _resident_groups(tile, target, cooperative))
     # A row that is shorter than a cache line wastes part of it.
     row_bytes = tile.k * (2 if cooperative else 4)
     charged = (row_bytes + max(row_bytes, tuning.cache_line_bytes)) / 2
-    loaded = tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged)
-    products = tile.m * tile.n * tile.k
-    work = loaded / 1e3 * costs.loaded_kilobyte + products / 1e6 * costs.million_products
-    step = costs.step
-    if problem.has_windows and cooperative:
-        invocations = tile.workers * target.features.subgroup_size
-        step += tuning.window_load_microseconds * tile.m * tile.k / 8 / invocations
-    time = rounds * (costs.start + steps * step)
-    time += groups * (steps * work + tile.m * tile.n / 1e3 * costs.thousand_results)
-    if splits > 1:
-        partial_sums = splits * problem.batches * problem.m * problem.n
-        time += tuning.dispatch_microseconds + partial_sums / 1e6 * costs.million_partial_sums
+    has_windows = problem.has_windows and cooperative
+    invocations = tile.workers * target.features.subgroup_size
+    work = Work(
+        groups=problem.tile_count(tile) * splits,
+        steps=ceil_div(ceil_div(problem.k, splits), tile.k),
+        loaded_bytes=tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged),
+        products=tile.m * tile.n * tile.k,
+        results=tile.m * tile.n,
+        partial_sums=splits * problem.batches * problem.m * problem.n * (splits > 1),
+        window_loads=tile.m * tile.k / 8 / invocations if has_windows else 0,
+    )
+    costs = tuning.cooperative_costs if cooperative else tuning.portable_costs
+    return microseconds(work, resident_groups(tile, target, cooperative), costs, tuning)
+
+
+def microseconds(work: Work, resident: int, costs: ProductCosts, tuning: Tuning) -> float:
+    """With `resident` workgroups on a core at a time."""
+    groups = ceil_div(work.groups, tuning.cores)  # on the busiest core
+    step = costs.step + tuning.window_load_microseconds * work.window_loads
+    busy = work.loaded_bytes / 1e3 * costs.loaded_kilobyte
+    busy += work.products / 1e6 * costs.million_products
+    time = ceil_div(groups, resident) * (costs.start + work.steps * step)
+    time += groups * (work.steps * busy + work.results / 1e3 * costs.thousand_results)
+    if work.partial_sums:
+        time += tuning.dispatch_microseconds + work.partial_sums / 1e6 * costs.million_partial_sums
     return time
 
 
-def _resident_groups(tile: ProductTile, target: Target, cooperative: bool) -> int:
+def resident_groups(tile: ProductTile, target: Target, cooperative: bool) -> int:
     """How many fit in a core's registers, roughly."""
     invocations = tile.workers * (target.features.subgroup_size if cooperative else 1)
     registers = 64 * invocations + 3 * tile.m * tile.n * tile.workers_k // 2
