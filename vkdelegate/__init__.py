@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from vkdelegate.bridge import register
     from vkdelegate.huggingface.causal import export_causal_lm
     from vkdelegate.huggingface.hub.pretrained import from_pretrained
+    from vkdelegate.huggingface.seq2seq.export import export_seq2seq_lm
     from vkdelegate.partitioner import VulkanPartitioner
     from vkdelegate.pytorch.export import export
     from vkdelegate.pytorch.verify import verify
@@ -50,6 +51,7 @@ __all__ = [
     "VulkanPartitioner",
     "export",
     "export_causal_lm",
+    "export_seq2seq_lm",
     "from_pretrained",
     "generate",
     "load",
@@ -66,6 +68,7 @@ _HOMES = {
     "VulkanPartitioner": "vkdelegate.partitioner",
     "export": "vkdelegate.pytorch.export",
     "export_causal_lm": "vkdelegate.huggingface.causal",
+    "export_seq2seq_lm": "vkdelegate.huggingface.seq2seq.export",
     "from_pretrained": "vkdelegate.huggingface.hub.pretrained",
     "generate": "vkdelegate.api.generation",
     "load": "vkdelegate.api.model",

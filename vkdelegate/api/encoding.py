@@ -19,6 +19,7 @@ from vkdelegate.kernels.launch import power_of_two_above
 from vkdelegate.runtime import conversion
 
 TOKENS, MASK = "input_ids", "attention_mask"
+WAVEFORM, FEATURES = "waveform", "input_features"
 _SHORTEST_PADDED = 16
 
 
@@ -30,12 +31,29 @@ def encoder_call(model: Model, inputs: Any) -> Callable[[], object] | None:
     methods = [model.method(name) for name in model.methods if name.split("_")[0] == "encode"]
     if not methods and not given:
         return None
+    if FEATURES in model.methods:  # Whisper, which reads no mask
+        given.pop(MASK, None)
+        if given.keys() == {WAVEFORM}:
+            given = {FEATURES: window_features(model, given[WAVEFORM])}
     for method in methods:
         wanted = _parameters(method)
-        if wanted.keys() - _implied(wanted) <= given.keys() <= wanted.keys():
+        if wanted.keys() - {MASK} == given.keys() - {MASK}:
             return partial(method, **_arguments(wanted, given))
     choices = " or ".join(str(list(_parameters(method))) for method in methods) or "nothing"
     raise InputError(f"This model's `inputs` must hold {choices}, but they hold {list(given)}.")
+
+
+def window_features(model: Model, waveform: Any) -> Any:
+    """Whisper's features of one window of sound, which is filled up with silence."""
+    front_end = model.method(FEATURES)
+    room = _parameters(front_end)[WAVEFORM].shape[1]
+    samples = conversion.to_array(waveform, "float32", f"Input {WAVEFORM!r}")
+    if samples.shape[:-1] not in ((), (1,)) or not 0 < samples.size <= room:
+        raise InputError(
+            f"Input {WAVEFORM!r} must be one channel of 1 to {room:,} samples, but has the shape "
+            f"{list(samples.shape)}. `vkdelegate generate` takes a longer recording as a file."
+        )
+    return front_end(waveform=np.pad(samples.ravel(), (0, room - samples.size))[None])
 
 
 def padded_lengths(longest: int) -> list[int]:
@@ -54,12 +72,10 @@ def _parameters(method: Model) -> dict[str, TensorInput]:
     return {each.name: each for each in inputs if isinstance(each, TensorInput)}
 
 
-def _implied(wanted: Mapping[str, TensorInput]) -> set[str]:
-    return {MASK} if TOKENS in wanted else set()
-
-
 def _arguments(wanted: Mapping[str, TensorInput], given: Mapping[str, Any]) -> dict[str, Any]:
-    arrays = {name: _converted(wanted[name], value) for name, value in given.items()}
+    arrays = {name: _converted(wanted[name], given[name]) for name in wanted if name in given}
+    if MASK in given.keys() - wanted.keys() and not conversion.unwrap(given[MASK], MASK)[0].all():
+        raise InputError(f"This model takes no padding, but {MASK} has zeros. Leave those out.")
     if not {TOKENS, MASK} <= wanted.keys():
         return arrays
     tokens = conversion.on_host(arrays[TOKENS])

@@ -51,8 +51,8 @@ def attending(model: Any, attention: Attention, masks: bool = False) -> Iterator
     """Meanwhile the model's layers call `attention`. It makes masks only if they are asked for."""
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
-    AttentionInterface.register(_PLAIN, _attend)
-    AttentionInterface.register(_WITH_MASKS, _attend)
+    AttentionInterface.register(_PLAIN, attend_in_layer)
+    AttentionInterface.register(_WITH_MASKS, attend_in_layer)
     AttentionMaskInterface.register(_WITH_MASKS, _mask)
     found = (getattr(module, "config", None) for module in model.modules())
     configs = {id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values()
@@ -71,7 +71,7 @@ def attending(model: Any, attention: Attention, masks: bool = False) -> Iterator
 
 def unsupported(reason: str) -> ExportError:
     return ExportError(
-        f"export_causal_lm cannot give this model a cache: {reason}. "
+        f"This model cannot be given a cache: {reason}. "
         "Use vkdelegate.export, with use_cache=False."
     )
 
@@ -85,7 +85,7 @@ def _mask(*, mask_function: MaskRule, **sizes: Any) -> Tensor:
     return mask  # type: ignore[no-any-return]
 
 
-def _attend(
+def attend_in_layer(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,

@@ -1,0 +1,1 @@
+"""Exports the encoder-decoder models of transformers."""

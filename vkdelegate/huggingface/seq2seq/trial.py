@@ -1,0 +1,159 @@
+"""Tries an encoder-decoder model on the CPU: what must its caches do, and is that enough?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.nn.functional import pad
+
+from vkdelegate.api.encoding import MASK
+from vkdelegate.api.generation import parts
+from vkdelegate.errors import Error, ExportError
+from vkdelegate.huggingface.attention import Layer, unsupported
+from vkdelegate.huggingface.modules import copy_sharing_tensors
+from vkdelegate.huggingface.seq2seq.adapting import AdaptedModel
+from vkdelegate.huggingface.seq2seq.methods import Call, Layout, Seq2Seq
+from vkdelegate.huggingface.seq2seq.sources import Source
+from vkdelegate.huggingface.trial import (
+    _FEWEST_TOKENS,
+    _MOST_TOKENS,
+    _MOST_WORK,
+    example_tokens,
+    window_of,
+)
+
+_QUERIES, _STATES = 2, 3  # unlike, so that a layer's keys show what it attends to
+_PADDING = 5
+
+
+def adapt(
+    model: Any, original: Any, source: Source, start: int, context: int
+) -> tuple[AdaptedModel, Layout]:
+    """Changes `model`, and refuses it if the caches would make it differ from the `original`."""
+    with _trying():
+        inputs = _with_a_gap(source.example)
+        encoded = original.get_encoder()(**inputs)
+        adapted = AdaptedModel(model, encoded, start, context)
+        layout = _layout(
+            adapted, encoded[0].shape[2], _most_states(original, source, encoded), context
+        )
+        tokens = affordable_tokens(original)[:, :context]
+        # Some models skip padding in a whole text, but not when they generate it with a cache.
+        padding = getattr(original.config.get_text_config(decoder=True), "pad_token_id", None)
+        if padding is not None:
+            tokens[tokens == padding] = 0 if padding else 1
+        tokens[0, 0] = start
+        _compare(Seq2Seq(adapted, layout, context), original, source, inputs, encoded, tokens)
+    return adapted, layout
+
+
+def affordable_tokens(model: Any) -> Tensor:
+    affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
+    return example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
+
+
+def is_near(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = 1e-3 if dtype == torch.float32 else 1e-1
+    return bool((logits - expected).norm() <= tolerance * expected.norm())
+
+
+@contextmanager
+def _trying() -> Iterator[None]:
+    try:
+        yield
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # the model's own code runs here
+        raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
+
+
+def _with_a_gap(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    if MASK not in inputs:
+        return inputs
+    return inputs | {MASK: inputs[MASK].index_fill(1, torch.tensor([1]), 0)}
+
+
+def _most_states(model: Any, source: Source, encoded: Any) -> int:
+    if source.lengths is None:
+        return int(encoded[0].shape[1])
+    if MASK in source.example:
+        if encoded[0].shape[1] != source.example[MASK].shape[1]:
+            raise unsupported("its encoder does not give one state for each token")
+        return source.lengths[-1]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        longest = {
+            name: torch.empty(1, source.lengths[-1], *each.shape[2:], dtype=each.dtype)
+            for name, each in source.example.items()
+        }
+        return int(copy_sharing_tensors(model.get_encoder())(**longest)[0].shape[1])
+
+
+def _layout(adapted: AdaptedModel, width: int, most_states: int, context: int) -> Layout:
+    layers: list[Layer] = []
+
+    def attention(layer: Layer) -> Tensor:
+        layers.append(layer)
+        return layer.zeros()
+
+    positions, states = torch.arange(_QUERIES), torch.zeros(1, _STATES, width)
+    logits = adapted(positions[None], positions, states.to(adapted.model.dtype), attention, True)
+    if {layer.key.shape[2] for layer in layers} != {_QUERIES, _STATES}:
+        raise unsupported(
+            "its decoder does not attend to itself and to the encoder in separate layers that go "
+            "through AttentionInterface"
+        )
+    calls, bias = [], None
+    for layer in layers:
+        if layer.key.shape[2] == _STATES:
+            if layer.sinks is not None or (layer.bias is not None and layer.bias.any()):
+                raise unsupported("its attention to the encoder has a bias")
+            calls.append(Call(layer, is_cross=True))
+            continue
+        if getattr(layer.module, "has_relative_attention_bias", False):  # later layers may share it
+            bias = _by_distance(layer.module, context)
+        window, longest = window_of(layer.rule, context) if layer.rule else (None, context)
+        if longest < context:
+            raise unsupported(f"past {longest} tokens its mask is neither causal nor a window")
+        calls.append(Call(layer, False, window, None if layer.bias is None else bias))
+    return Layout(calls, width, most_states, logits)
+
+
+def _by_distance(module: Any, context: int) -> Tensor:
+    """T5's position bias as [head, distance], up to where it stops changing."""
+    bias: Tensor = module.compute_bias(context, 1)[0, :, :, 0].detach()
+    changes = (bias != bias[:, -1:]).any(0).nonzero()
+    return bias[:, : int(changes[-1]) + 2 if len(changes) else 1].contiguous()
+
+
+def _compare(
+    ours: Seq2Seq,
+    model: Any,
+    source: Source,
+    inputs: dict[str, Tensor],
+    encoded: Any,
+    tokens: Tensor,
+) -> None:
+    """A source, a prompt and one step, read as `generate` does, must end as in the model itself."""
+    mask = {MASK: inputs[MASK]} if MASK in inputs else {}
+    output = model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False, **mask)
+    if not (expected := output.logits[0, -1].float()).isfinite().all():
+        raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
+    if mask and source.lengths:
+        padding = 0, min(_PADDING, source.lengths[-1] - inputs[MASK].shape[1])
+        ours.encode(**{name: pad(each, padding) for name, each in inputs.items()})
+    else:
+        ours.store(encoded[0], None)
+    length = tokens.shape[1]
+    for known, wanted in ((0, length - 1), (length - 1, length)):
+        for first, end in parts(known, wanted, None):
+            ours(tokens[:, first:end], torch.tensor([first]))
+    if not is_near(ours.logits, expected, model.dtype):
+        raise unsupported(
+            "its logits change when its input is padded, or its decoder remembers or counts "
+            "something apart from its attention"
+        )
