@@ -143,19 +143,37 @@ def quantized(path: Path) -> None:
     store(path, Wrap(project, codes=codes, scales=scales, **layers), [(torch.randint(10, (3,)),)])
 
 
-@stored
-def causal(path: Path, **options: Any) -> None:
+def _tiny_llama() -> Any:
     import transformers
 
     sizes = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).eval()
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **heads)).eval()
+
+
+@stored
+def causal(path: Path, **options: Any) -> None:
+    model = _tiny_llama()
     vkdelegate.export_causal_lm(model, path, context=16, **options)
     tokens, calls = torch.randint(24, (1, 4)), []
     for start, end in ((0, 3), (3, 4)):
         logits = model(tokens[:, :end]).logits[0, -1]
         inputs = (tokens[:, start:end], torch.tensor([start]))
         calls += [call_of("forward", inputs, logits.argmax()[None]), call_of("logits", (), logits)]
+    write_calls(path, calls, _TOLERANCES["fp32"])
+
+
+@stored
+def conversations(path: Path) -> None:
+    model = _tiny_llama()
+    vkdelegate.export_causal_lm(model, path, context=32, conversations=3)
+    tokens, calls = torch.randint(24, (3, 4)), []
+    for slots, starts, count in (([2], [0], 3), ([0], [0], 1), ([0, 2], [1, 3], 1)):
+        texts = [tokens[slot, : start + count] for slot, start in zip(slots, starts)]
+        logits = torch.stack([model(text[None]).logits[0, -1] for text in texts])
+        new = torch.stack([text[-count:] for text in texts])
+        calls.append(call_of("forward", (new, *torch.tensor([starts, slots])), logits.argmax(1)))
+        calls.append(call_of("logits", (torch.tensor(slots),), logits))
     write_calls(path, calls, _TOLERANCES["fp32"])
 
 

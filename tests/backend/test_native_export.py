@@ -12,7 +12,7 @@ from flatbuffer_tools import flatc
 from torch.export import Dim
 
 import vkdelegate
-from vkdelegate.api.generation import part_lengths, parts
+from vkdelegate.api.slots import part_lengths, parts
 from vkdelegate.cli import main
 from vkdelegate.compiler.compiler import Compiler, Input
 from vkdelegate.format import native_layout

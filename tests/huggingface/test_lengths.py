@@ -6,7 +6,7 @@ import transformers
 from language_models import HEADS, SIZES, assert_continues_like
 
 import vkdelegate
-from vkdelegate.api.generation import parts
+from vkdelegate.api.slots import parts
 from vkdelegate.huggingface import trial
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 

@@ -19,9 +19,9 @@ from torch.utils import _pytree as pytree
 
 import vkdelegate
 from scripts.stress import stored
-from vkdelegate.api.generation import parts
 from vkdelegate.api.model import open_model
 from vkdelegate.api.model_file import ModelFile
+from vkdelegate.api.slots import parts
 from vkdelegate.compiler import ladder
 from vkdelegate.vk.device import open_device
 

@@ -55,6 +55,7 @@ class LoadedMethod:
         lock: AbstractContextManager[Any],
     ) -> None:
         self.signature = signature
+        self.calls = 0  # that have begun
         self._runner: Runner | None = runner
         self._device, self._context = device, device.context
         self._lock = lock
@@ -78,6 +79,7 @@ class LoadedMethod:
                     with self._lock:
                         if self._runner is None:  # closed by another thread, just now
                             raise closed_error()
+                        self.calls += 1
                         results = shortcut.delegate.run(shortcut.arguments(given), on_device)
                     return shortcut.output(results)
             return self.signature.output_tree.build(iter(self.run(given)))
@@ -98,6 +100,7 @@ class LoadedMethod:
         with self._lock:
             if self._runner is None:
                 raise closed_error()
+            self.calls += 1
             results = self._runner.run(inputs, on_device)
         in_place.write_back(signature, given, results)
         return [

@@ -18,13 +18,18 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
 from vkdelegate.kernels.sampler import SETTING_WORDS
 
+Words = NDArray[np.int32]
+
 
 class Sampler:
-    """Both ways to draw take `Settings.words`, and give -1 if the highest logit is not finite."""
+    """Both ways to draw take `Settings.words`, and give -1 if the highest logit is not finite.
 
-    def __init__(self, loaded: LoadedFile, vocabulary: int) -> None:
-        self._device, self._vocabulary = loaded.device, vocabulary
-        self._alone = loaded.delegate(_sampler_alone(vocabulary))
+    `slots` is how many conversations the file holds. With only one, no call names its slot.
+    """
+
+    def __init__(self, loaded: LoadedFile, vocabulary: int, slots: int = 1) -> None:
+        self._device, self._vocabulary, self._has_slots = loaded.device, vocabulary, slots > 1
+        self._alone = loaded.delegate(_sampler_alone(vocabulary, slots))
         step = _step_with_sampler(loaded)
         self._step = step and loaded.delegate(step)
 
@@ -33,37 +38,43 @@ class Sampler:
         """It cannot if the CPU runs some of the model."""
         return self._step is not None
 
-    def draw(self, logits: NDArray[Any], text: list[int], settings: NDArray[np.int32]) -> int:
-        """The token after `text`, which the model has read."""
+    def draw(self, logits: NDArray[Any], text: list[int], slot: int, settings: Words) -> int:
+        """The token after `text`, which the model has read into this slot."""
         seen, tokens = np.zeros(self._vocabulary, np.bool_), np.array(text)
         seen[tokens[tokens < len(seen)]] = True  # some models read tokens that they never write
-        return self._run(self._alone, [logits.astype(np.float32), seen, settings])
+        slots = [np.array([slot], np.int64)] * self._has_slots
+        return self._run(self._alone, [logits.astype(np.float32), seen, *slots, settings])[0]
 
-    def step(self, token: int, position: int, settings: NDArray[np.int32]) -> int:
-        """Has the model read the token that was drawn last, and draws the next, in one call."""
-        inputs = [np.array([[token]], np.int64), np.array([position], np.int64), settings]
-        return self._run(self._step, inputs)
+    def step(self, arguments: list[NDArray[np.int64]], settings: list[Words]) -> list[int]:
+        """`forward`, for the tokens that were drawn last, and the next draws, in one call."""
+        words = np.stack(settings) if self._has_slots else settings[0]
+        return self._run(self._step, [*arguments, words])
 
-    def _run(self, delegate: Any, inputs: list[Any]) -> int:
+    def _run(self, delegate: Any, inputs: list[Any]) -> list[int]:
         try:
             self._device.check()
-            return int(delegate.run(inputs)[0][0])
+            return list(delegate.run(inputs)[0].tolist())
         except Exception:
             with only_our_errors("sampling a token"):  # entered late, since that takes time
                 raise
 
 
-def _sampler_alone(vocabulary: int) -> Graph:
-    """From logits, the tokens that were seen, and settings. Later steps add to those tokens."""
+def _sampler_alone(vocabulary: int, slots: int = 1) -> Graph:
+    """From logits, the tokens that were seen, any slot, and settings. Steps add to those tokens."""
     graph = Graph()
     logits = _add_input(graph, Value("logits", DType.FLOAT32, (vocabulary,)))
-    seen = _add_input(graph, Value("seen", DType.BOOL, (vocabulary,)))
-    _add_sampler(graph, logits, seen, _add_seen_state(graph, (vocabulary,)))
+    seen = after = _add_input(graph, Value("seen", DType.BOOL, (vocabulary,)))
+    before = _add_seen_state(graph, (slots, vocabulary) if slots > 1 else (vocabulary,))
+    if slots > 1:
+        slot = _add_input(graph, Value("slot", DType.INT64, (1,)))
+        after = _add_call(graph, DType.BOOL, "aten.index_put", before, (slot,), seen, False)
+    graph.updates.append((before.index, after.index))
+    _add_sampler(graph, logits, seen, ())
     return graph
 
 
 def _step_with_sampler(loaded: LoadedFile) -> Graph | None:
-    """`forward`, with settings as a third input, and the drawn token in place of the likeliest."""
+    """`forward`, with settings as its last input, and drawn tokens in place of the likeliest."""
     method = loaded.file.method("forward")
     match method.instructions, list(loaded.file.graphs(method).values()):
         case [pte.DelegateCall(args=arguments)], [graph]:
@@ -73,22 +84,29 @@ def _step_with_sampler(loaded: LoadedFile) -> Graph | None:
     updates = {graph.values[state].name: (state, new) for state, new in graph.updates}
     if inputs.keys() != set(method.inputs) or "logits" not in updates:
         return None
-    state, logits = updates["logits"]
+    state, new = updates["logits"]
     ordered = [inputs[index] for index in method.inputs]
     graph = Graph([*graph.values], [*graph.nodes], ordered, [], [*graph.updates], graph.symbols)
-    before = _add_seen_state(graph, graph.values[state].shape)
+    logits, before = Ref(new), _add_seen_state(graph, graph.values[state].shape)
     tokens = _add_call(graph, DType.INT64, "aten.view_copy", Ref(ordered[0]), (-1,))
-    seen = _add_call(graph, DType.BOOL, "aten.index_fill.int_Scalar", before, 0, tokens, True)
-    _add_sampler(graph, Ref(logits), seen, before)
+    places = *map(Ref, ordered[2:]), tokens
+    true = _add_call(graph, DType.BOOL, "aten.scalar_tensor", True, DType.BOOL)
+    seen = _add_call(graph, DType.BOOL, "aten.index_put", before, places, true, False)
+    graph.updates.append((before.index, seen.index))
+    rows: tuple[Any, ...] = ()
+    for slots in ordered[2:]:
+        rows = graph.values[slots].shape
+        logits = _add_call(graph, DType.FLOAT32, "aten.index_select", logits, 0, Ref(slots))
+        seen = _add_call(graph, DType.BOOL, "aten.index_select", seen, 0, Ref(slots))
+    _add_sampler(graph, logits, seen, rows)
     return graph
 
 
-def _add_sampler(graph: Graph, logits: Ref, seen: Ref, seen_state: Ref) -> None:
-    settings = _add_input(graph, Value("settings", DType.INT32, (SETTING_WORDS,)))
-    token = _add_call(graph, DType.INT64, "generation.sample", logits, seen, settings).index
-    graph.values[token] = replace(graph.values[token], shape=(1,))
-    graph.outputs.append(token)
-    graph.updates.append((seen_state.index, seen.index))
+def _add_sampler(graph: Graph, logits: Ref, seen: Ref, rows: tuple[Any, ...]) -> None:
+    settings = _add_input(graph, Value("settings", DType.INT32, (*rows, SETTING_WORDS)))
+    tokens = _add_call(graph, DType.INT64, "generation.sample", logits, seen, settings).index
+    graph.values[tokens] = replace(graph.values[tokens], shape=rows or (1,))
+    graph.outputs.append(tokens)
 
 
 def _add_seen_state(graph: Graph, shape: tuple[Any, ...]) -> Ref:

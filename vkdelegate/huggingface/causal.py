@@ -9,21 +9,22 @@ from typing import Any
 
 import torch
 
-from vkdelegate.api.generation import part_lengths
+from vkdelegate.api.slots import part_lengths
 from vkdelegate.backend.native.choices import ONLY_SIZE, read_sizes, read_targets
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import unsupported
-from vkdelegate.huggingface.decoder import Decoder, Reader
+from vkdelegate.huggingface.decoder import CacheLayout, Decoder, Reader
 from vkdelegate.huggingface.experts import use_expert_operator
 from vkdelegate.huggingface.modules import copy_sharing_tensors
-from vkdelegate.huggingface.trial import cache_layout, example_tokens
+from vkdelegate.huggingface.trial import cache_layout, check_rows_are_apart, example_tokens
 from vkdelegate.pytorch.export import check_path, export, trace
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 _LAYER_TYPES |= {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
 _TOWER = re.compile("vision|visual|image|video|audio|speech")  # in the name of its configuration
 _EXAMPLE_TOKENS = 16
+_MOST_CONVERSATIONS = 256
 
 
 def export_causal_lm(
@@ -32,6 +33,7 @@ def export_causal_lm(
     *,
     context: int = 1024,
     precision: str = "fp32",
+    conversations: int = 1,
     **options: Any,
 ) -> bytes | None:
     """Exports a causal language model of transformers for `vkdelegate.generate`.
@@ -44,28 +46,26 @@ def export_causal_lm(
 
     Args:
         context: The most tokens that the cache holds: the prompt and the answer together.
+        conversations: How many answers can be in progress, each with a cache of its own. With more
+            than one, `forward` takes a row of tokens and a start for each of its `slots`, which
+            rise. `logits` and `position` take `slots` too, and `context()` returns the context.
         path, precision, options: As for `vkdelegate.export`. `native` compiles the lengths that
             generation uses, and any more that `native_sizes` lists.
     """
     check_path(path, options.get("external_weights", False))
     with only_our_errors("giving the model a cache"), torch.no_grad():
         _check_config(model, context)
+        _check_conversations(conversations, options)
         original = copy_sharing_tensors(model).eval()
         _settle_rotary_embeddings(original)
         model = copy_sharing_tensors(original)
         use_expert_operator(model)
         layout = cache_layout(model, context, original)
         cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
-        decoder = Decoder(model, layout, context, cache_dtype)
-        example = example_tokens(model, min(_EXAMPLE_TOKENS, context)), torch.tensor([0])
-        length = torch.export.Dim("tokens", min=1, max=context)
-        methods = {"forward": trace(decoder, example, None, ({1: length}, None), strict=False)}
-        readers = [Reader("logits", decoder.logits)]
-        if layout.switch:
-            readers.append(Reader("switch", torch.tensor(layout.switch)))
-        if decoder.only_goes_forward:
-            readers.append(Reader("position", decoder.position))
-        methods |= {each.name: trace(each, (), None, None, strict=False) for each in readers}
+        if conversations > 1:
+            check_rows_are_apart(model, layout, context)
+        decoder = Decoder(model, layout, context, cache_dtype, conversations)
+        methods = _methods(decoder, layout, context, conversations)
     if towers := _TOWER.findall(" ".join(filter(vars(model.config).get, model.config.sub_configs))):
         warnings.warn(
             f"The program reads only text: the model's {' and '.join(dict.fromkeys(towers))} "
@@ -76,12 +76,33 @@ def export_causal_lm(
     return export(methods, path=path, precision=precision, **options)
 
 
+def _methods(
+    decoder: Decoder, layout: CacheLayout, context: int, conversations: int
+) -> dict[str, Any]:
+    numbers = {"switch": layout.switch} if layout.switch else {}
+    longest, rows, slots, slot_sizes = context, dict[int, Any](), list[torch.Tensor](), []
+    if conversations > 1:  # every row at its longest would be too much to plan for
+        longest, numbers["context"] = part_lengths(context, layout.switch)[-1], context
+        rows = {0: torch.export.Dim("rows", min=1, max=conversations)}
+        slots, slot_sizes = [torch.arange(2)], [rows]
+    tokens = example_tokens(decoder.model, min(_EXAMPLE_TOKENS, longest)).repeat(1 + len(slots), 1)
+    example = tokens, torch.zeros(len(tokens), dtype=torch.int64), *slots
+    sizes = rows | {1: torch.export.Dim("tokens", min=1, max=longest)}, rows or None, *slot_sizes
+    methods = {"forward": trace(decoder, example, None, sizes, strict=False)}
+    for name in ("logits", "position")[: 1 + decoder.only_goes_forward]:
+        reader = Reader(name, decoder.get_buffer(name))
+        methods[name] = trace(reader, tuple(slots), None, tuple(slot_sizes) or None, strict=False)
+    for name, number in numbers.items():
+        methods[name] = trace(Reader(name, torch.tensor(number)), (), None, None, strict=False)
+    return methods
+
+
 def with_native_sizes(options: dict[str, Any], **needed: list[int]) -> dict[str, Any]:
     """Adds the sizes that generation uses to those that the caller wants compiled."""
     if not (native := read_targets(options.get("native"))):
         return options
     listed = read_sizes(options.get("native_sizes"), native)
-    listed["tokens"] = (*listed.pop(ONLY_SIZE, ()), *listed.get("tokens", ()))
+    listed["tokens"] = [*listed.pop(ONLY_SIZE, ()), *listed.get("tokens", ())]
     sizes = listed | {name: [*listed.get(name, ()), *needed[name]] for name in needed}
     return options | {"native": native, "native_sizes": sizes}
 
@@ -105,6 +126,17 @@ def _settle_rotary_embeddings(model: Any) -> None:
             for name, original in list(module.named_buffers(recurse=False)):
                 if name.endswith("original_inv_freq"):
                     setattr(module, name.replace("original_", ""), original.clone())
+
+
+def _check_conversations(count: int, options: dict[str, Any]) -> None:
+    if type(count) is not int or not 1 <= count <= _MOST_CONVERSATIONS:
+        raise ExportError(
+            f"conversations must be an integer from 1 to {_MOST_CONVERSATIONS}, not {count!r}."
+        )
+    if count > 1 and read_targets(options.get("native")):
+        raise ExportError(
+            "The C++ runtime generates one answer at a time, so `native` needs conversations=1."
+        )
 
 
 def _check_config(model: Any, context: int) -> None:

@@ -29,62 +29,86 @@ class CacheLayout:
 
 
 class Decoder(torch.nn.Module):
-    """The model with a state of ours in each layer that looks back, and without its own cache."""
+    """The model with a state of ours in each layer that looks back, and without its own cache.
+
+    With several `slots`, each state has a row for each, and `forward` is told which ones to use.
+    """
 
     logits: Tensor
     position: Tensor  # how many tokens it has read, if it cannot go back
 
     def __init__(
-        self, model: Any, layout: CacheLayout, context: int, cache_dtype: torch.dtype | None = None
+        self,
+        model: Any,
+        layout: CacheLayout,
+        context: int,
+        cache_dtype: torch.dtype | None = None,
+        slots: int = 1,
     ) -> None:
         super().__init__()
         self.model, self._windows, self._context = model, layout.windows, context
         self.only_goes_forward = bool(layout.memories)
-        self.register_buffer("logits", torch.zeros_like(layout.logits))
-        for number, layer in enumerate(layout.layers):
-            self.register_buffer(f"cache{number}", layer.empty_cache(context, cache_dtype))
-        for number, memory in enumerate(layout.memories):
-            self.register_buffer(f"memory{number}", memory.empty_state())
-        if self.only_goes_forward:
-            self.register_buffer("position", torch.zeros(1, dtype=torch.int64))
 
-    def forward(self, tokens: Tensor, start: Tensor) -> Tensor:
+        def add_state(name: str, example: Tensor) -> None:
+            self.register_buffer(name, example.new_zeros(slots, *example.shape[1:]))
+
+        rows = () if slots == 1 else (slots,)
+        self.register_buffer("logits", layout.logits.new_zeros(*rows, len(layout.logits)))
+        for number, layer in enumerate(layout.layers):
+            add_state(f"cache{number}", layer.empty_cache(context, cache_dtype))
+        for number, memory in enumerate(layout.memories):
+            add_state(f"memory{number}", memory.empty_state())
+        if self.only_goes_forward:
+            add_state("position", torch.tensor([0]))
+
+    def forward(self, tokens: Tensor, start: Tensor, slots: Tensor | None = None) -> Tensor:
         windows, memories = enumerate(self._windows), count()
         positions = start[:, None] + torch.arange(tokens.shape[1])
         if self.only_goes_forward:
-            start = resume(tokens, start, self.position, self._context)
-            self.position.copy_(torch.where(start < 0, self.position, start + tokens.shape[1]))
+            position = _rows(self.position, slots)
+            start = resume(tokens, start, position, self._context)
+            _store(self.position, slots, torch.where(start < 0, position, start + tokens.shape[1]))
 
         def attention(layer: Layer) -> Tensor:
             number, window = next(windows)
             cache = self.get_buffer(f"cache{number}")
+            extras = layer.softcap, layer.sinks, None, slots
             updated, result = operators.attend(
-                *layer[:3], cache, start, layer.scale, window, layer.softcap, layer.sinks
+                *layer[:3], cache, start, layer.scale, window, *extras
             )
             cache.copy_(updated)
             return result  # type: ignore[no-any-return]
 
         def remember(memory: Memory) -> Tensor:
             state = self.get_buffer(f"memory{next(memories)}")
-            updated, result = memory.run(state, start)
-            state.copy_(updated)
+            updated, result = memory.run(_rows(state, slots), start)
+            _store(state, slots, updated)
             return result
 
-        logits = last_logits(self.model, tokens, positions, attention, remember)[0]
-        self.logits.copy_(logits)
+        logits = last_logits(self.model, tokens, positions, attention, remember)
+        logits = logits[0] if slots is None else logits
+        _store(self.logits, slots, logits)
         return best(logits)
 
 
 class Reader(torch.nn.Module):
-    """A method that returns a buffer."""
+    """A method that returns a buffer, or its rows for some slots."""
 
     def __init__(self, name: str, buffer: Tensor) -> None:
         super().__init__()
         self.name = name
         self.register_buffer(name, buffer)
 
-    def forward(self) -> Tensor:
-        return self.get_buffer(self.name).clone()
+    def forward(self, slots: Tensor | None = None) -> Tensor:
+        return _rows(self.get_buffer(self.name), slots).clone()
+
+
+def _rows(state: Tensor, slots: Tensor | None) -> Tensor:
+    return state if slots is None else state.index_select(0, slots)
+
+
+def _store(state: Tensor, slots: Tensor | None, rows: Tensor) -> None:
+    state.copy_(rows if slots is None else state.index_copy(0, slots, rows))
 
 
 def last_logits(
@@ -107,8 +131,13 @@ def last_logits(
 
 
 def best(logits: Tensor) -> Tensor:
-    """The first maximum's index, in two stages so that many workgroups share the search."""
-    padded = torch.nn.functional.pad(logits, (0, -len(logits) % _SEARCH_WIDTH), value=-torch.inf)
-    peaks, columns = padded.view(-1, _SEARCH_WIDTH).max(1)
-    row = peaks.argmax(0, keepdim=True)  # any NaN counts as the maximum
-    return torch.where(peaks[row].abs() < torch.inf, row * _SEARCH_WIDTH + columns[row], -1)
+    """The first maximum's index in each row, or in the only one, as a vector.
+
+    It takes two stages, so that many workgroups share the search.
+    """
+    padding = -logits.shape[-1] % _SEARCH_WIDTH
+    padded = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
+    peaks, columns = padded.unflatten(-1, (-1, _SEARCH_WIDTH)).max(-1)
+    part = peaks.argmax(-1, keepdim=True)  # any NaN counts as the maximum
+    token = part * _SEARCH_WIDTH + columns.gather(-1, part)
+    return torch.where(peaks.gather(-1, part).abs() < torch.inf, token, -1).flatten()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vkdelegate.api.generation import parts
+from vkdelegate.api.slots import parts
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.huggingface.attention import Layer, MaskRule, unsupported
 from vkdelegate.huggingface.decoder import CacheLayout, Decoder, last_logits
@@ -48,6 +48,26 @@ def cache_layout(model: Any, context: int, original: Any = None) -> CacheLayout:
         raise
     except Exception as error:  # the model's own code runs here
         raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
+
+
+def check_rows_are_apart(model: Any, layout: CacheLayout, context: int) -> None:
+    """Refuses a model that treats a row of a batch otherwise than it would by itself."""
+    length = min(_FEWEST_TOKENS, context, layout.switch or context)
+    tokens, slots = example_tokens(model, 2 * length).view(2, length), torch.arange(2)
+    starts, logits = torch.tensor([length - 1, length // 2]), []
+    try:
+        for batches in ([slots], slots.split(1)):
+            decoder = Decoder(model, layout, length, slots=2)
+            for row in slots.split(1):
+                decoder(tokens[row, : starts[row]], torch.tensor([0]), row)
+            for rows in batches:
+                decoder(tokens[rows, starts[rows], None], starts[rows], rows)
+            logits.append(decoder.logits)
+    except Exception as error:  # the model's own code runs here
+        problem = f"it fails on a batch ({type(error).__name__}: {error})"
+        raise ExportError(f"This model needs conversations=1: {problem}.") from error
+    if not _is_close(model, *logits):
+        raise ExportError("This model needs conversations=1: it mixes the rows of a batch.")
 
 
 def window_of(rule: MaskRule, longest: int) -> tuple[int | None, int]:
@@ -167,5 +187,9 @@ class _Trial:
         for known, wanted in ((0, length - 1), (length - 1, length)):
             for start, end in parts(known, wanted, layout.switch, not decoder.only_goes_forward):
                 decoder(tokens[:, start:end], torch.tensor([start]))
-        tolerance = 1e-3 if model.dtype == torch.float32 else 1e-1
-        return not (decoder.logits - expected).norm() <= tolerance * expected.norm()
+        return not _is_close(model, decoder.logits, expected)
+
+
+def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-3 if model.dtype == torch.float32 else 1e-1
+    return bool((found - expected).norm() <= tolerance * expected.norm())

@@ -1,8 +1,9 @@
-"""Draws a token from a row of logits. Its settings are data, so one executable serves them all."""
+"""Draws a token from each row of logits. Settings are data, so one executable serves them all."""
 
 from __future__ import annotations
 
 import math
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
-from vkdelegate.ir.tensor import Tensor, ceil_div
+from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Tensor, ceil_div
 from vkdelegate.kernels.launch import group_size
 
 # These follow glsl/sampler.comp.
@@ -22,6 +23,7 @@ _PASSES = ("count",) * 4 + ("weigh",) * 4 + ("sum",)
 _STAGES = ("count", "weigh", "sum")
 _BINS, _HEADER_WORDS = 256, 64
 _MOST_GROUPS = _BINS // 2
+_SPACING = BINDING_ALIGNMENT // 8  # between drawn tokens, which gives each a binding of its own
 
 MOST_TOKENS = 1 << 22  # an invocation holds its share of them in registers
 _LARGEST = 2.0**126  # both it and its reciprocal are normal floats
@@ -60,34 +62,38 @@ def set_uniform(words: NDArray[np.int32], uniform: float) -> None:
 
 
 def draw(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
-    """The token, or -1 if the highest logit is not finite. All three are contiguous rows."""
-    work = builder.empty((_HEADER_WORDS + len(_PASSES) * _BINS * 2,), DType.INT32)
-    builder.write(work.narrow(0, 0, SETTING_WORDS), settings)
-    builder.write(work.narrow(0, SETTING_WORDS, work.numel - SETTING_WORDS), 0)
+    """Each row's token, or -1 if its highest logit is not finite. All three are dense matrices."""
+    rows, vocabulary = logits.shape
+    # A row's work fills whole units of a binding's alignment, so rows do not wait for each other.
+    work = builder.empty((rows, _HEADER_WORDS + len(_PASSES) * _BINS * 2), DType.INT32)
+    builder.write(work.narrow(1, 0, SETTING_WORDS), settings)
+    builder.write(work.narrow(1, SETTING_WORDS, work.shape[1] - SETTING_WORDS), 0)
 
-    size, inputs = group_size(builder.features, _BINS), {"logits": logits, "seen": seen}
-    tokens_each = ceil_div(logits.numel, size * _MOST_GROUPS)
+    size = group_size(builder.features, _BINS)
+    inputs = [{"logits": logits.select(0, row), "seen": seen.select(0, row)} for row in range(rows)]
+    tokens_each = ceil_div(vocabulary, size * _MOST_GROUPS)
     constants = {"GROUP_SIZE": size, "TOKENS_EACH": tokens_each}
-    for number, stage in enumerate(_PASSES):
+    for (number, stage), row in product(enumerate(_PASSES), range(rows)):
         step = Step(
             "sampler",
-            ceil_div(logits.numel, size * tokens_each),
+            ceil_div(vocabulary, size * tokens_each),
             constants | {"STAGE": _STAGES.index(stage)},
-            pushed(tokens=logits.numel, pass_number=number),
-            inputs=inputs,
-            outputs={"work": work},
+            pushed(tokens=vocabulary, pass_number=number),
+            inputs=inputs[row],
+            outputs={"work": work.select(0, row)},
             variant=stage,
         )
         builder.add(step)
 
-    token = builder.empty((1,), DType.INT64)
-    step = Step(
-        "sampler.draw",
-        1,
-        constants,
-        pushed(tokens=logits.numel, pass_number=len(_PASSES)),
-        inputs=inputs | {"work": work},
-        sink=sink_into(token, 0, is_float=False),
-    )
-    builder.add(step)
-    return token
+    tokens = builder.empty((rows, _SPACING if rows > 1 else 1), DType.INT64).narrow(1, 0, 1)
+    for row in range(rows):
+        step = Step(
+            "sampler.draw",
+            1,
+            constants,
+            pushed(tokens=vocabulary, pass_number=len(_PASSES)),
+            inputs=inputs[row] | {"work": work.select(0, row)},
+            sink=sink_into(tokens.select(0, row), 0, is_float=False),
+        )
+        builder.add(step)
+    return tokens.select(1, 0)

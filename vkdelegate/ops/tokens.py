@@ -12,14 +12,20 @@ from vkdelegate.ops.table import operator
 
 @operator("generation::sample")
 def sample(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
-    """`seen` marks the tokens that are penalized, and `settings` are from `Settings.words`."""
+    """A token for one row of logits, or for each of several.
+
+    `seen` marks the tokens that are penalized, and `settings` are from `Settings.words`.
+    """
     require(
-        logits.is_float and logits.rank == 1 and 0 < logits.numel <= sampler.MOST_TOKENS,
-        f"it takes one row of 1 to {sampler.MOST_TOKENS:,} logits",
+        logits.is_float and logits.rank in (1, 2) and logits.numel,
+        "it takes one or more rows of logits",
     )
+    *rows, vocabulary = logits.shape
+    require(vocabulary <= sampler.MOST_TOKENS, f"a row has at most {sampler.MOST_TOKENS:,} logits")
     require(seen.dtype is DType.BOOL and seen.shape == logits.shape, "each logit needs a boolean")
     require(
-        settings.dtype is DType.INT32 and settings.shape == (sampler.SETTING_WORDS,),
-        f"the settings must be {sampler.SETTING_WORDS} int32s",
+        settings.dtype is DType.INT32 and settings.shape == (*rows, sampler.SETTING_WORDS),
+        f"the settings must be {sampler.SETTING_WORDS} int32s for each row",
     )
-    return sampler.draw(builder, builder.contiguous(logits), builder.contiguous(seen), settings)
+    operands = (builder.contiguous(each) for each in (logits, seen, settings))
+    return sampler.draw(builder, *(each if rows else each.unsqueeze(0) for each in operands))

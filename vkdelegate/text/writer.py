@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from vkdelegate.api.generation import _context, generate
+from vkdelegate.api.conversations import conversations_of
+from vkdelegate.api.generation import generate
 from vkdelegate.api.model import Model
 from vkdelegate.errors import InputError
 from vkdelegate.text import defaults
@@ -34,7 +35,7 @@ class Writer:
         self._model, self._max_tokens = model, max_tokens
         self.notes: list[str] = []  # what the user should know, beside the answers
         self.tokenizer = Tokenizer(model.files)
-        self._context = description.get("context") or _context(model)
+        self._context = description.get("context") or conversations_of(model).context
         self._config = read_settings(model.files, "generation_config.json")
         self._sampling = defaults.sampling(self._config, chosen)
         self._stop = self._config.get("eos_token_id", self.tokenizer.end)

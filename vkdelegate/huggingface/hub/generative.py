@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from vkdelegate.api.comparison import difference
+from vkdelegate.api.conversations import conversations_of
 from vkdelegate.api.generation import generate
 from vkdelegate.api.model import Model
 from vkdelegate.huggingface.causal import export_causal_lm
@@ -35,7 +36,7 @@ class Generative:
         tokens = samples.example_tokens(self._model, self._tokenizer, count)
         steps, found = min(_CHECKED_TOKENS, self._context - count), []
         for token in generate(loaded, tokens, steps):
-            found.append(loaded.method("logits")())
+            found.append(conversations_of(loaded).latest_logits())
             tokens.append(token)
         expected = self._model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0, -steps:]
         return difference(found, expected.numpy())

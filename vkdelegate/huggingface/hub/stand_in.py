@@ -16,6 +16,7 @@ import transformers
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from vkdelegate.api.conversations import conversations_of
 from vkdelegate.api.generation import generate
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model
@@ -180,7 +181,7 @@ class _Causal(_StandIn, transformers.GenerationMixin):  # type: ignore[misc]
     def _logits(self, tokens: list[int]) -> Tensor:
         with Inspector(self.loaded).weights.lock:
             list(generate(self.loaded, tokens, 1))
-            return torch.from_numpy(self.loaded.method("logits")())
+            return torch.from_numpy(conversations_of(self.loaded).latest_logits())
 
 
 _USE_GENERATE = "Use vkdelegate.generate."
