@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -81,7 +82,7 @@ def round_weights(model: torch.nn.Module, scheme: str) -> None:
     packings = SCHEMES[scheme]
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     for name, weight in model.named_parameters():
-        packing = packings.exposed if "o_proj" in name or "down_proj" in name else packings.usual
+        packing = packings.sensitive if re.search(r"\.([qkv]|down)_proj", name) else packings.usual
         rows = weight.data.view(-1, weight.shape[-1])
         if weight.dim() > 1 and (
             matrix := quantize(rows, packings.tied if uses[id(weight)] > 1 else packing)

@@ -288,7 +288,7 @@ def test_sensitive_weights_keep_more_bits():
     tokens = torch.randint(40, (2, 5))
     exported = export(model, tokens, quantize="int4")
     held = exported.held()
-    packings = {"table": INT8, "qkv": INT4, "out": INT5, "up": INT4, "down": INT5}
+    packings = {"table": INT8, "qkv": INT5, "out": INT4, "up": INT4, "down": INT5}
     for name, packing in packings.items():
         assert held[f"{name}.weight.scales"].stored_type is packing.scales
         weight = getattr(model, name).weight.data

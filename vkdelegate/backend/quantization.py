@@ -18,11 +18,11 @@ from vkdelegate.format.packings import AFFINE, GROUP, INT4, INT5, INT8, MXFP4, P
 
 
 class Scheme(NamedTuple):
-    """The packing of most weights, and of the two kinds whose rounding costs the most."""
+    """The packing of most weights, and of those whose rounding costs a model the most."""
 
     usual: Packing
     tied: Packing  # an embedding that is also a product's weight
-    exposed: Packing  # it multiplies a gate's or attention's result, which no norm has evened out
+    sensitive: Packing  # it makes attention's operands, or reads a gate's result with its outliers
 
 
 SCHEMES = {
@@ -79,6 +79,7 @@ class Readers:
         for node, call in calls.items():
             for name, operand in call.operands():
                 self._uses[operand].append((node, call, name))
+        self._before_attention = _before_attention(calls)
 
     def only_dequantize(self, node: Node) -> bool:
         uses = self._uses[node]
@@ -91,16 +92,16 @@ class Readers:
 
     def packing(self, node: Node, scheme: Scheme) -> Packing:
         """For a weight that `by_rows` accepts."""
-        uses = list(self._layers(node))
-        is_lookup = {call.op == "aten.embedding" for call in uses}
-        if len(is_lookup) > 1:
+        layers = dict(self._layers(node))
+        if len({call.op == "aten.embedding" for call in layers.values()}) > 1:
             return scheme.tied
-        is_exposed = any(_is_uneven(operand) for call in uses for _, operand in call.operands())
-        return scheme.exposed if is_exposed else scheme.usual
+        operands = [operand for call in layers.values() for _, operand in call.operands()]
+        is_sensitive = self._before_attention & layers.keys() or any(map(_is_gated, operands))
+        return scheme.sensitive if is_sensitive else scheme.usual
 
-    def _layers(self, node: Node) -> Iterator[Call]:
+    def _layers(self, node: Node) -> Iterator[tuple[Node, Call]]:
         for user, call, _ in self._uses[node]:
-            yield from self._layers(user) if call.op == "aten.permute_copy" else [call]
+            yield from self._layers(user) if call.op == "aten.permute_copy" else [(user, call)]
 
     def _directions(self, node: Node, is_kept: Callable[[Node], bool]) -> Iterator[bool | None]:
         for user, call, name in self._uses[node]:
@@ -111,13 +112,24 @@ class Readers:
                 yield None if is_kept(user) else _WEIGHT_ARGUMENTS.get((call.op, name))
 
 
-def _is_uneven(node: Node) -> bool:
-    """Whether it comes from attention or from a gate."""
-    while calls.is_view(node) or calls.is_getitem(node) or calls.name_of(node) == "aten._to_copy":
+def _before_attention(live: Mapping[Node, Call]) -> set[Node]:
+    """The calls from which a query, a key or a value comes with no further product."""
+    found: set[Node] = set()
+    for node, call in reversed(list(live.items())):
+        operands = [calls.producer(operand) for _, operand in call.operands()]
+        if call.op in _ATTENTION:
+            found.update(operands[:3])
+        elif node in found and all(call.op != op for op, _ in _WEIGHT_ARGUMENTS):
+            found.update(operands)
+    return found
+
+
+def _is_gated(node: Node) -> bool:
+    """Whether it is a product of two tensors of rows: neither a gain, nor a factor for each row."""
+    while calls.is_view(node) or calls.name_of(node) == "aten._to_copy":
         node = node.all_input_nodes[0]
     if calls.name_of(node) != "aten.mul.Tensor":
-        return calls.name_of(node) in _ATTENTION
-    # A gate multiplies two tensors of rows: neither is a gain, nor a factor for each row.
+        return False
     forms = [(v.dim(), str(v.shape[-1:])) for n in node.all_input_nodes for v in calls.results(n)]
     return len(forms) == 2 and forms[0] == forms[1]
 
