@@ -44,3 +44,21 @@ def test_on_the_weakest_device(baseline, case):
 
 def test_weights_that_are_inputs():
     check(torch.conv2d, rand(1, 3, 8, 8), rand(4, 3, 3, 3), rand(4))
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        ("odd channels", torch.uint8),
+        ("1-D", torch.int32),
+        ("3-D", torch.int16),
+        ("grouped dilated", torch.int64),
+        ("transposed", torch.int64),
+    ],
+)
+def test_integers_are_exact_and_wrap(case, dtype):
+    make, shape = CASES[case]
+    layer = make().requires_grad_(False)
+    for weight in layer.parameters():
+        weight.data = rand(*weight.shape, dtype=dtype)
+    check(layer, rand(*shape, dtype=dtype) * (2**40 + 1 if dtype is torch.int64 else 1))

@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 import transformers
@@ -10,18 +8,6 @@ from language_models import HEADS, PROMPT, SIZES, assert_continues_like
 import vkdelegate
 from benchmarks.decoders import round_weights
 from vkdelegate.backend.operators import linear_by_expert
-
-
-@pytest.mark.parametrize(("bins", "low", "high"), [(1, 0, 1), (7, 0, 6), (30, -1.5, 1.5)])
-def test_histc(bins, low, high):
-    edges = torch.linspace(low, high, bins + 1)
-    odd = torch.tensor([math.nan, math.inf, -math.inf, 1e30])
-    x = torch.cat([edges, odd, torch.arange(8.0), rand(200) * 3])
-    check(lambda x: torch.histc(x.expand(2, -1), bins, low, high), x)
-
-
-def test_histc_of_nothing():
-    check(lambda x: torch.histc(x, 3, 0, 1), rand(0, 2))
 
 
 @pytest.mark.parametrize("ends", [[9], [0, 4, 4, 5, 9], [0, 0, 9], [2, 3]])

@@ -70,3 +70,12 @@ def test_linear_with_a_vector_weight():
 def test_bilinear(batch):
     weight, bias = rand(5, 7, 4), rand(5)
     check(lambda a, b: F.bilinear(a, b, weight, bias), rand(*batch, 7), rand(*batch, 4))
+
+
+@pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_addbmm(count, dtype):
+    def results(bias, a, b):
+        return torch.addbmm(bias, a, b, beta=2, alpha=-3), torch.addbmm(bias[0], a, b, beta=0)
+
+    check(results, *(rand(*shape, dtype=dtype) for shape in ((9,), (count, 5, 7), (count, 7, 9))))

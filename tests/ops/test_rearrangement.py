@@ -109,3 +109,13 @@ def test_random_unfold_and_fold(rng):
     x = rand(*draw_shape(rng, rng.randint(1, 2)), *size)
     columns = torch.randn_like(F.unfold(x, **window))
     check_strided(rng, lambda x, y: (F.unfold(x, **window), F.fold(y, size, **window)), x, columns)
+
+
+def test_as_strided_scatter():
+    def results(x, part):
+        return [
+            torch.as_strided_scatter(x, part, (2, 3), strides, offset)
+            for strides, offset in (((3, 1), None), ((1, 4), 5), ((11, 2), 1))
+        ]
+
+    check(results, rand(4, 5), rand(2, 3))

@@ -142,3 +142,8 @@ def test_exported_with_a_dynamic_length():
     exported = export(model, rand(2, 9), dynamic_shapes=(({1: Dim("n", min=3, max=3000)},),))
     assert "aten.linalg_vector_norm" in [node.op for node in exported.graph.nodes]
     assert_matches(exported, model, (rand(2, 2100),), (rand(2, 3),))
+
+
+def test_dist():
+    orders = 2, 1, 0, 3.5, float("inf"), -float("inf")
+    check(lambda a, b: [*(a.dist(b, p) for p in orders), a[0, 0].dist(b[0])], rand(4, 9), rand(9))

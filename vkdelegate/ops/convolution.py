@@ -8,10 +8,11 @@ from operator import mul
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, Shape, call, positions, where
+from vkdelegate.ir.expr import Expr, Shape, as_expr, call, clamp, positions, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import gemm
 from vkdelegate.kernels.operands import is_half
+from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
 from vkdelegate.ops.matmul import product
@@ -34,7 +35,7 @@ def convolution(
 ) -> Tensor:
     dims = x.rank - 2
     require(1 <= dims <= 3 and weight.rank == x.rank, "it convolves in one to three dimensions")
-    require(x.is_float and weight.is_float, "it convolves floats only")
+    require(x.is_float == weight.is_float, "it convolves numbers of one kind")
     require(groups > 0 and weight.numel, "it needs at least one group and one weight")
     steps, pads, gaps = (per_dimension(values, dims) for values in (stride, padding, dilation))
     require(min(steps + gaps) > 0, "strides and dilations must be positive")
@@ -68,6 +69,8 @@ def _convolve(
     groups, outputs, channels = filters.shape[0], filters.shape[1], filters.shape[-1]
     if not image.numel:
         return builder.compute(0, DType.FLOAT32, (image.shape[0], *size, groups * outputs))
+    if not image.is_float:
+        return _convolve_integers(builder, image, filters, size, window)
     if groups > 1 and channels == outputs == 1:
         return depthwise(
             builder,
@@ -100,6 +103,26 @@ def _convolve(
         image = builder.reshape(image, (*image.shape[:-2], groups // joined, joined * channels))
         filters = builder.prepacked(_block_diagonal, filters, joined)
     return gemm.convolve(builder, image, filters, size, window)
+
+
+def _convolve_integers(
+    builder: Builder, image: Tensor, filters: Tensor, size: Shape, window: Window
+) -> Tensor:
+    """A plain sum of products, exact in int64."""
+    (batch, *sides, _, _), dims = image.shape, len(size)
+    sample, *at = positions((batch, *size, *filters.shape))
+    pixels, group, taps, channel = at[:dims], at[dims], at[dims + 2 : -1], at[-1]
+    places, is_inside = [], as_expr(True)
+    for dim, (pixel, tap, side) in enumerate(zip(pixels, taps, sides, strict=True)):
+        stride, shift = window.stride[dim], tap * window.dilation[dim] - window.padding[dim]
+        place = (pixel - shift) // stride if window.transposed else pixel * stride + shift
+        if window.transposed:
+            is_inside &= call("equal", place * stride + shift, pixel)
+        is_inside &= (place >= 0) & (place < side)
+        places.append(clamp(place, 0, side - 1))
+    terms = where(is_inside, builder.take(image, [sample, *places, group, channel]), 0) * filters
+    sums = reduce(builder, terms, range(dims + 3, len(terms.shape)), Reduction.SUM)
+    return builder.reshape(sums, (batch, *size, prod(filters.shape[:2])))
 
 
 def _groups_to_join(builder: Builder, filters: Tensor) -> int:

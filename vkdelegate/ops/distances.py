@@ -7,6 +7,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, call, cast
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ops.arguments import as_tensor, require
+from vkdelegate.ops.promotion import result_type
 from vkdelegate.ops.reductions import vector_norm
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
@@ -16,6 +17,15 @@ def _lengths(builder: Builder, vectors: Expr, order: float, dtype: DType) -> Ten
     require(dtype.is_float and order >= 0, "it takes floats, and an order that is not negative")
     norms = vector_norm(builder, vectors, [len(vectors.shape) - 1], order)
     return as_tensor(builder, norms, dtype).select(-1, 0)
+
+
+@operator("dist", traits=Trait.GROWS | Trait.REDUCES)
+def apart(builder: Builder, a: Tensor, b: Tensor, order: float) -> Tensor:
+    dtype = result_type(a, b)
+    require(dtype.is_float, "it takes floats")
+    gaps = builder.compute(a - b, dtype).unsqueeze(0)
+    length = vector_norm(builder, gaps, range(gaps.rank), order)
+    return builder.reshape(as_tensor(builder, length, dtype), ())
 
 
 @operator("_cdist_forward", traits=Trait.GROWS | Trait.REDUCES)

@@ -1,38 +1,24 @@
-"""What a mixture of experts needs: counting each expert's rows, and a product for each group."""
+"""What a mixture of experts needs: a product for each group of rows."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder, halves
-from vkdelegate.ir.expr import Expr, Position, call, cast, clamp, positions, where
+from vkdelegate.ir.expr import Expr, Position, clamp, positions, where
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Tensor
 from vkdelegate.kernels import chosen
 from vkdelegate.kernels.projection import Matrix, chunk_length
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.arithmetic import quotient
 from vkdelegate.ops.fused_operands import Origins, dequantized
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.packed_weights import as_matrix, from_start
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
-
-
-@operator("histc", traits=Trait.GROWS | Trait.MAGNIFIES)
-def histc(builder: Builder, x: Tensor, bins: int, low: float, high: float) -> Tensor:
-    require(x.dtype is DType.FLOAT32 and bins > 0, "it counts float32 values into one bin or more")
-    require(low < high and math.isfinite(high - low), "it needs a finite range to be given")
-    x = builder.reshape(x, (x.numel,))
-    place = cast(quotient((x - float(low)) * float(bins), float(high) - float(low)), DType.INT32)
-    inside = (x >= float(low)) & (x <= float(high))
-    chosen = builder.compute(where(inside, call("minimum", place, bins - 1), -1), DType.INT32)
-    counts = reduce(builder, call("equal", chosen, Position(bins, 0, 2)), [1], Reduction.SUM)
-    return builder.compute(counts.select(1, 0), x.dtype)
 
 
 @operator("_grouped_mm", traits=Trait.LAYER | Trait.TAKES_INDICES)

@@ -99,6 +99,16 @@ def addmm(
     return as_tensor(builder, result, a.dtype)
 
 
+@operator("addbmm", traits=Trait.LAYER | Trait.BIAS_FIRST)
+def addbmm(builder: Builder, bias: Tensor, a: Tensor, b: Tensor, *scales: float) -> Tensor:
+    """The batch is only more terms of each sum."""
+    fits = a.rank == b.rank == 3 and (a.shape[0], a.shape[2]) == b.shape[:2]
+    require(fits, f"batches {a.shape} and {b.shape} cannot be multiplied")
+    (count, rows, depth), columns = a.shape, b.shape[2]
+    a = builder.reshape(a.transpose(0, 1), (rows, count * depth))
+    return addmm(builder, bias, a, builder.reshape(b, (count * depth, columns)), *scales)
+
+
 @operator("_trilinear")
 def trilinear(builder: Builder, *arguments: Any) -> Tensor:
     """`nn.Bilinear` comes as this: a sum over the product of three tensors, each given new axes."""

@@ -185,6 +185,24 @@ def slice_scatter(
     return result
 
 
+@operator("as_strided_scatter", traits=Trait.MOVES | Trait.TAKES_SIZES)
+def as_strided_scatter(
+    builder: Builder,
+    x: Tensor,
+    source: Tensor,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int | None,
+) -> Tensor:
+    result = builder.compute(x, x.dtype, order=range(x.rank))
+    part, reach = as_strided(builder, result, shape, strides, offset), 0
+    for stride, size in sorted(zip(strides, shape)):
+        require(size < 2 or stride > reach or not part.numel, "its view may overlap itself")
+        reach += stride * (size - 1)
+    _overwrite(builder, part, source)
+    return result
+
+
 @operator("select_scatter", whole=True, traits=Trait.MOVES | Trait.TAKES_SIZES)
 def select_scatter(builder: Builder, x: Tensor, source: Tensor, dim: int, index: int) -> Tensor:
     result = builder.overwritable(x)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
+from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import call, where
+from vkdelegate.ir.expr import call, positions, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
-from vkdelegate.kernels.rows import Reduction, reduce
+from vkdelegate.kernels.rows import Reduction, find, reduce
+from vkdelegate.kernels.scan import scan
 from vkdelegate.kernels.sort import argsort, pick
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.table import operator
@@ -52,6 +54,20 @@ def kth_value(builder: Builder, x: Tensor, k: int, dim: int, keep: bool) -> _Pic
     rows = _as_rows(x, dim)
     require(1 <= k <= rows.shape[-1], f"there is no element {k} among {rows.shape[-1]}")
     return _picked(builder, x, dim, argsort(builder, rows, k, False).narrow(-1, k - 1, 1), keep)
+
+
+@operator("mode", traits=Trait.MAGNIFIES)
+def mode(builder: Builder, x: Tensor, dim: int, keep: bool) -> _Picked:
+    """The least of the commonest values, and the last place that it has."""
+    rows = _as_rows(x, dim)
+    require(rows.shape[-1], "an empty dimension has no mode")
+    order = argsort(builder, rows, rows.shape[-1], False)
+    values, (*row, at) = pick(builder, rows, order), positions(rows.shape)
+    repeats = call("equal", values, builder.take(values, [*row, call("maximum", at - 1, 0)]))
+    starts = builder.compute(where(repeats, 0, at), DType.INT64)
+    lengths = at - scan(builder, starts, len(row), Reduction.MAXIMUM)
+    end = find(builder, lengths, [len(row)], Reduction.MAXIMUM)
+    return _picked(builder, x, dim, pick(builder, order, end), keep)
 
 
 def _register_median(name: str, ignores_nan: bool) -> None:

@@ -5,6 +5,7 @@ PyTorch's leave that to a call without results, which ExecuTorch cannot lower.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,13 @@ def _checking(extended: Callable[..., Any]) -> Callable[..., Any]:
     return decomposition
 
 
+def _tensor_inverse(x: torch.Tensor, ind: int = 2) -> Any:
+    before, after = x.shape[:ind], x.shape[ind:]
+    return torch.linalg.inv(x.reshape(math.prod(after), -1)).reshape(*after, *before)
+
+
 DECOMPOSITIONS = {
+    aten.linalg_tensorinv.default: _tensor_inverse,
     aten.linalg_inv.default: _checking(aten.linalg_inv_ex.default),
     aten.linalg_solve.default: _checking(aten.linalg_solve_ex.default),
     aten.linalg_cholesky.default: _checking(aten.linalg_cholesky_ex.default),

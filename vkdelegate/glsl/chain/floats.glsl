@@ -60,3 +60,6 @@ float float_round_to_float16(float x) {
 }
 
 float float_round_to_bfloat16(float x) { return uintBitsToFloat(bfloat16_bits(x) << 16); }
+
+Long float_to_bits(float x) { return long_of(floatBitsToInt(x)); }
+float long_from_bits(Long bits) { return uintBitsToFloat(bits.x); }
