@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from vkdelegate.api.encoding import FEATURES, MASK, WAVEFORM, padded_lengths
-from vkdelegate.api.generation import part_lengths
 from vkdelegate.api.seq2seq_facts import FILE_NAME, Facts
+from vkdelegate.api.slots import part_lengths
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.causal import with_native_sizes

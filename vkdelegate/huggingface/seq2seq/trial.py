@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.functional import pad
 
 from vkdelegate.api.encoding import MASK
-from vkdelegate.api.generation import parts
+from vkdelegate.api.slots import parts
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.huggingface.attention import Layer, unsupported
 from vkdelegate.huggingface.modules import copy_sharing_tensors
