@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vkdelegate.api import media
 from vkdelegate.api.conversations import Answer, conversations_of
 from vkdelegate.api.encoding import encoder_call
 from vkdelegate.api.model import Model
@@ -45,7 +46,8 @@ def generate(
         prompt: Token ids, of shape [n] or [1, n]. After an encoder, the decoder's first tokens.
         max_tokens: The most tokens to yield.
         inputs: What the model reads before the prompt, by transformers' names, such as an
-            encoder's `input_ids` or `input_features`.
+            encoder's `input_ids` or `input_features`, or the `pixel_values` of the pictures that
+            the prompt has placeholders for.
         stop: The tokens that end the answer. They are not yielded.
         temperature: 0 takes the likeliest token. More samples.
         top_k: Samples among this many likeliest tokens, and any that tie with the last. 0 is all.
@@ -62,7 +64,11 @@ def generate(
     settings = _settings(temperature, top_k, top_p, min_p, repetition_penalty)
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
-    begin = _beginning(model, inputs, len(tokens), min(int(max_tokens), conversations.context + 1))
+    if media.FILE in model.files:
+        begin = media.media_call(model, inputs, tokens, conversations.context)
+    else:
+        most = min(int(max_tokens), conversations.context + 1)
+        begin = _beginning(model, inputs, len(tokens), most)
     longest = len(tokens) + int(max_tokens)
     answer = Answer(tokens, longest, stops, settings, seed, begin, has_inputs=bool(inputs))
     return conversations.stream(model, answer)

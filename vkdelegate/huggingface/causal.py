@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import re
-import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,15 +15,21 @@ from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import unsupported
 from vkdelegate.huggingface.decoder import CacheLayout, Decoder, Reader
 from vkdelegate.huggingface.experts import use_expert_operator
+from vkdelegate.huggingface.media_export import export_media
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.trial import cache_layout, check_rows_are_apart, example_tokens
 from vkdelegate.pytorch.export import check_path, export, trace
 
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 _LAYER_TYPES |= {"conv", "linear_attention", "hybrid", "hybrid_sliding"}
-_TOWER = re.compile("vision|visual|image|video|audio|speech")  # in the name of its configuration
 _EXAMPLE_TOKENS = 16
 _MOST_CONVERSATIONS = 256
+
+
+class Tried(NamedTuple):
+    model: Any  # a copy that is ready to trace
+    original: Any  # a copy that still computes in its own way
+    layout: CacheLayout
 
 
 def export_causal_lm(
@@ -34,6 +39,7 @@ def export_causal_lm(
     context: int = 1024,
     precision: str = "fp32",
     conversations: int = 1,
+    inputs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> bytes | None:
     """Exports a causal language model of transformers for `vkdelegate.generate`.
@@ -49,31 +55,39 @@ def export_causal_lm(
         conversations: How many answers can be in progress, each with a cache of its own. With more
             than one, `forward` takes a row of tokens and a start for each of its `slots`, which
             rise. `logits` and `position` take `slots` too, and `context()` returns the context.
+        inputs: For a model that sees or hears, what its processor makes of one picture or sound.
+            `generate` then takes any number of that size. By default it is a picture of the size
+            in the model's configuration. With `{}` the program reads only text.
         path, precision, options: As for `vkdelegate.export`. `native` compiles the lengths that
             generation uses, and any more that `native_sizes` lists.
     """
     check_path(path, options.get("external_weights", False))
     with only_our_errors("giving the model a cache"), torch.no_grad():
-        _check_config(model, context)
         _check_conversations(conversations, options)
-        original = copy_sharing_tensors(model).eval()
-        _settle_rotary_embeddings(original)
-        model = copy_sharing_tensors(original)
-        use_expert_operator(model)
-        layout = cache_layout(model, context, original)
+        model, original, layout = tried(model, context)
         cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
         if conversations > 1:
             check_rows_are_apart(model, layout, context)
-        decoder = Decoder(model, layout, context, cache_dtype, conversations)
-        methods = _methods(decoder, layout, context, conversations)
-    if towers := _TOWER.findall(" ".join(filter(vars(model.config).get, model.config.sub_configs))):
-        warnings.warn(
-            f"The program reads only text: the model's {' and '.join(dict.fromkeys(towers))} "
-            "layers are left out. vkdelegate.export takes those by themselves.",
-            stacklevel=2,
-        )
+        media = export_media(model, original, layout, context, conversations, inputs)
+        decoder = Decoder(media.model, layout, context, cache_dtype, conversations)
+        methods = _methods(decoder, layout, context, conversations) | media.methods
+    if media.files:
+        options["files"] = {**(options.get("files") or {}), **media.files}
     options = with_native_sizes(options, tokens=part_lengths(context, layout.switch or None))
     return export(methods, path=path, precision=precision, **options)
+
+
+def tried(model: Any, context: int) -> Tried:
+    """Refuses a model that a cache of this length would get wrong. The caller's stays as it is."""
+    _check_config(model, context)
+    original = copy_sharing_tensors(model).eval()
+    _settle_rotary_embeddings(original)
+    model = copy_sharing_tensors(original)
+    use_expert_operator(model)
+    config = model.config.get_text_config()
+    if getattr(config, "use_bidirectional_attention", None) == "vision":
+        config.use_bidirectional_attention = None  # that rule cannot be asked about other tokens
+    return Tried(model, original, cache_layout(model, context, original))
 
 
 def _methods(

@@ -36,6 +36,9 @@ class Convolution(NamedTuple):
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.x)
 
+    def of_token(self, token: int) -> list[Tensor]:
+        return [self.x[:, :, token]]
+
     def empty_state(self) -> Tensor:
         channels, taps = self.weight.shape
         return self.x.new_zeros(len(self.x), max((taps - 1) * self.dilation, 1), channels)
@@ -61,6 +64,9 @@ class Recurrence(NamedTuple):
 
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.value)
+
+    def of_token(self, token: int) -> list[Tensor]:
+        return [each[:, token] for each in self[:4]]
 
     def empty_state(self) -> Tensor:
         batches, _, heads, rows = self.value.shape

@@ -21,6 +21,7 @@ from vkdelegate.huggingface.recurrence import Memory
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 1024
 _MOST_WORK = 4 * 10**9  # parameters times tokens
 _COMMON_TOKENS = 20_000  # a vocabulary's later entries are rare, special or unused
+_DISAGREES = "it counts positions by itself, or does not pass all that it remembers to attention"
 
 
 class _Calls(NamedTuple):
@@ -66,7 +67,7 @@ def check_rows_are_apart(model: Any, layout: CacheLayout, context: int) -> None:
     except Exception as error:  # the model's own code runs here
         problem = f"it fails on a batch ({type(error).__name__}: {error})"
         raise ExportError(f"This model needs conversations=1: {problem}.") from error
-    if not _is_close(model, *logits):
+    if not is_close(model, *logits):
         raise ExportError("This model needs conversations=1: it mixes the rows of a batch.")
 
 
@@ -147,7 +148,10 @@ class _Trial:
             return embedded.index_fill(1, torch.tensor([0]), torch.nan)
 
         with self._model.get_input_embeddings().register_forward_hook(spoil_first):
-            return bool(self._observe([0, 1]).logits.isnan().any())
+            logits, layers, memories = self._observe([0, 1])
+        second = [each[:, :, 1] for layer in layers for each in layer[:3]]
+        second += [each for memory in memories for each in memory.of_token(1)]
+        return any(each.isnan().any() for each in (logits, *second))
 
     def _window(self, rule: MaskRule | None) -> int | None:
         if rule is None:
@@ -175,7 +179,7 @@ class _Trial:
         lengths = range(2, min(self._longest, self._tokens.shape[1]) + 1)
         if self._disagrees(layout, lengths[-1]):
             wrong = lengths[bisect_left(lengths, True, key=lambda n: self._disagrees(layout, n))]
-            self._limit(wrong - 1, "it does not pass all that it remembers through its attention")
+            self._limit(wrong - 1, _DISAGREES)
 
     def _disagrees(self, layout: CacheLayout, length: int) -> bool:
         """Whether a prompt and one step, read as `generate` does, end unlike the model itself."""
@@ -187,9 +191,9 @@ class _Trial:
         for known, wanted in ((0, length - 1), (length - 1, length)):
             for start, end in parts(known, wanted, layout.switch, not decoder.only_goes_forward):
                 decoder(tokens[:, start:end], torch.tensor([start]))
-        return not _is_close(model, decoder.logits, expected)
+        return not is_close(model, decoder.logits, expected)
 
 
-def _is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
+def is_close(model: Any, found: Tensor, expected: Tensor) -> bool:
     tolerance = 1e-3 if model.dtype == torch.float32 else 1e-1
     return bool((found - expected).norm() <= tolerance * expected.norm())

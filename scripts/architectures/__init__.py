@@ -1,0 +1,1 @@
+"""Every decoder of transformers, tiny and seeded, through export_causal_lm."""
