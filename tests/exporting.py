@@ -4,6 +4,7 @@ import torch
 from executorch.exir import EdgeCompileConfig, to_edge, to_edge_transform_and_lower
 
 import vkdelegate
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.format.blob import read_graph
 from vkdelegate.format.graph import Role
 from vkdelegate.format.pte import DelegateCall
@@ -73,6 +74,13 @@ def lower(model, *inputs, route="to_edge", partitioner=None, dynamic_shapes=None
             program, partitioner=[partitioner], compile_config=config
         )
     return Exported(edge.to_executorch().buffer)
+
+
+def phases_of(exported, *inputs):
+    """How often a call waits for the GPU."""
+    with exported.load() as loaded, Inspector(loaded).watching() as phases:
+        loaded(*inputs)
+    return len(phases)
 
 
 def assert_matches(exported, model, *calls, tolerance=1e-4):

@@ -168,6 +168,15 @@ def recurrence(net: Network, heads: int, rows: int, width: int, has_rates: bool)
     net.returns(result, 1, 512, heads, rows)
 
 
+def detector(net: Network, boxes: int, regions: int) -> None:
+    kept = net.call(
+        "torchvision.nms", net.given(boxes, 4), net.given(boxes), 0.5, gives=DType.INT64
+    )
+    net.returns(kept, boxes)
+    operands = net.given(1, 256, 96, 96), net.given(regions, 5), 0.125, 7, 7, 2, True
+    net.returns(net.call("torchvision.roi_align", *operands), regions, 256, 7, 7)
+
+
 def norm(net: Network, rows: int, width: int) -> None:
     net.returns(net.layer_norm(net.given(rows, width), width), rows, width)
 
@@ -226,6 +235,7 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "sampling": (partial(sampling, vocabulary=128256), _SINGLE),
     "draws": (partial(draws, count=65536), _SINGLE),
     "small matrices": (lambda net: small_matrices(net, 4096, 32, 32), _SINGLE),
+    "detector": (partial(detector, boxes=8400, regions=300), _SINGLE),
     "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
 }
 QUICK = ("MiniLM", "Llama-1B int4 prompt", "Llama-1B int4 token", "ResNet early", "attention 128")

@@ -30,6 +30,7 @@ from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.guards import Guard, is_model_code
 from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data
+from vkdelegate.pytorch import data_repairs
 
 _Function = Callable[..., Any]
 
@@ -240,8 +241,17 @@ def _without_unrolling(run_layers: _Function) -> _Function:
     return find_shapes
 
 
+def _with_our_files(files: _Function) -> _Function:
+    """Or torch would name one of them as the place of every guard."""
+    return cache(lambda: {*files(), __file__, data_repairs.__file__})
+
+
 _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch._decomp.decompositions._rnn_helper": _without_unrolling,
+    "torch._subclasses.FakeTensorMode.dispatch": data_repairs.with_copies_as_views,
+    f"{_SYMBOLIC_NUMBER}.guard_bool": data_repairs.with_usual_answers,
+    "executorch.exir.emit._emitter._Emitter._get_sym_ret": data_repairs.with_all_numbers,
+    "torch.fx.experimental.symbolic_shapes.uninteresting_files": _with_our_files,
 }
 _REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
     "torch._decomp.decompositions.one_layer_lstm": _with_states_as_given,
@@ -253,7 +263,8 @@ _REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
 def repaired_shapes() -> Iterator[None]:
     """torch holds a recurrent layer to the example's length. 2.11 also gives an LSTM's last states
     a dimension too many, and holds an image to whether a pooling's stride divides the example."""
-    with _patched(_REPAIRS | (_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {})):
+    repairs = _REPAIRS | (_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {})
+    with _patched(repairs), data_repairs.with_whole_batched_nms():
         yield
 
 
@@ -268,10 +279,6 @@ def keeping_whole(overloads: Iterable[Any]) -> AbstractContextManager[object]:
         dict.fromkeys(filter(can_keep, overloads), keep)
     )
     return context
-
-
-def _with_this_file(files: _Function) -> _Function:
-    return cache(lambda: {*files(), __file__})
 
 
 @contextmanager
@@ -299,8 +306,6 @@ def watching_branches() -> Iterator[list[Guard] | None]:
     wrappers = {
         f"{_SYMBOLIC_NUMBER}.guard_bool": watch,
         f"{_SYMBOLIC_NUMBER}.expect_true": watch,
-        # Or torch would name this file as the place of every guard.
-        "torch.fx.experimental.symbolic_shapes.uninteresting_files": _with_this_file,
     }
     with _patched(wrappers) as is_watched:
         yield branches if is_watched else None

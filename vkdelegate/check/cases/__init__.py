@@ -2,6 +2,7 @@
 
 from vkdelegate.check.cases import (
     attention,
+    boxes,
     draws,
     elementwise,
     matrices,
@@ -17,6 +18,7 @@ from vkdelegate.check.table import CASES
 __all__ = [
     "CASES",
     "attention",
+    "boxes",
     "draws",
     "elementwise",
     "matrices",
