@@ -5,7 +5,6 @@ import torch
 from exporting import Wrap, assert_matches, export, lower
 from torch import nn
 
-import vkdelegate
 from vkdelegate import ExportError, VulkanPartitioner
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.graph import Role
@@ -167,17 +166,3 @@ def test_item_stays_on_the_gpu():
     exported = export(model, X, torch.tensor(2))
     assert exported.graph
     assert_matches(exported, model, (X, torch.tensor(3)))
-
-
-def test_control_flow_stays_on_the_cpu():
-    linear = nn.functional.linear
-
-    def function(self, x):
-        return torch.cond(x.sum() > 0, lambda y: linear(y, y), lambda y: -linear(y, y), (x,)) * 2
-
-    model = Wrap(function)
-    with pytest.warns(UserWarning, match="control flow"):
-        data = vkdelegate.export(model, X)
-    with vkdelegate.load(data) as loaded:
-        for x in (X + 1, X - 1):
-            torch.testing.assert_close(loaded(x), model(x))

@@ -19,6 +19,7 @@ from vkdelegate.backend.symbols import SYMBOLIC, Sample, depends_on_data, exampl
 from vkdelegate.errors import Error, InternalError, UnsupportedError, internal_error
 from vkdelegate.format.blob_checks import MAX_RANK, MAX_SIZE
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.flow import MARKERS
 from vkdelegate.ir.unread import NeedsHost
 from vkdelegate.ops import OPERATORS
 from vkdelegate.ops.probe import UNREAD, TensorSpec, probe
@@ -33,6 +34,11 @@ def accept(node: Node, constants: Container[Node] = ()) -> Call:
     if calls.name_of(node) == SIZE_ASSERTION:
         return Call("sym.check", {"self": node.args[0], "text": describe_check(node)})
     call = calls.describe(node)
+    if call.op in MARKERS:  # they only hand tensors on
+        values = [operand.meta["val"] for _, operand in call.operands()]
+        for value in (*values, *calls.results(node)):
+            tensor_spec(value, next(samples(values)))
+        return call
     if call.function == "aten.as_strided_copy" and not _is_row_major(call.args["self"].meta["val"]):
         raise UnsupportedError("its strides refer to a layout that is not row-major")
     check(node, call, constants)

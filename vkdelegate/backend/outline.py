@@ -12,9 +12,11 @@ from torch.export import ExportedProgram
 
 from vkdelegate.backend import calls
 from vkdelegate.backend.calls import Call
+from vkdelegate.backend.flow import bodies_of
 from vkdelegate.backend.symbols import depends_on_data, example
 from vkdelegate.compiler.precision import Evidence, finite_range
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.format import flow
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role, Value
 
@@ -36,7 +38,9 @@ class Outline:
                 self._values[node] = self._values[calls.producer(node)][position:][:1]
                 continue
             self._values[node] = results = tuple(map(self._add_value, calls.results(node)))
-            if node.op == "call_function":
+            if calls.name_of(node) in flow.MARKERS:
+                self._add_marker(node, results)
+            elif node.op == "call_function":
                 call = changed.get(node) or _describe(node)
                 graph.nodes.append(Node(call.op, call.arguments(self._argument), results))
 
@@ -57,6 +61,19 @@ class Outline:
 
     def add_update(self, old: fx.Node, new: fx.Node) -> None:
         self.evidence.graph.updates += zip(self._values[old], self._values[new])
+
+    def _add_marker(self, node: fx.Node, results: tuple[int, ...]) -> None:
+        """As a call for each tensor that it hands on, so that none tells on the others."""
+        nodes, bodies = self.evidence.graph.nodes, bodies_of(node)
+        if not bodies:
+            operands = self.values(each for group in list[Any](node.args) for each in group)
+            nodes += [Node("aten.alias", (Ref(a),), (b,)) for a, b in zip(operands, results[1:])]
+            return
+        ends = [self.values(body.results) for body in bodies]
+        for result, *sources in zip(results, *ends):
+            nodes.append(Node("aten.cat", (tuple(map(Ref, sources)), 0), (result,)))
+        count: Any = {flow.SCAN: node.args[2], flow.WHILE: len(results)}.get(calls.name_of(node), 0)
+        self.evidence.carries += zip(self._values[bodies[0].start][1:], ends[0][:count])
 
     def _argument(self, node: fx.Node) -> Ref | None:
         return next(map(Ref, self._values[node]), None)

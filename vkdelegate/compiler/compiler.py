@@ -93,7 +93,8 @@ class GraphCompiler:
             )
         lowered = list(map(_placeholder, declared, inputs))
         shapes = [each.shape if isinstance(each, Tensor) else () for each in lowered]
-        sizes, work = check_shapes(self._graph, shapes), Work(self._compiler.prepacks)
+        sizes = check_shapes(self._graph, shapes) if self._graph.checks_inputs else {}
+        work = Work(self._compiler.prepacks)
         place = Place.CALLER if on_device else Place.HOST
         outputs, rest = self._lowering.lower(work, lowered, sizes, place)
         return ComputeGraph(self._compiler.target, work, lowered, outputs, rest)

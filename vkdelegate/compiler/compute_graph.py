@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from vkdelegate.compiler.checks import as_error, check_dispatch
 from vkdelegate.compiler.delivery import Lowered
 from vkdelegate.compiler.fusion import fuse
+from vkdelegate.compiler.guarding import guarded
 from vkdelegate.compiler.joins import place_parts
 from vkdelegate.compiler.memory_plan import plan_memory
 from vkdelegate.compiler.nodes import DispatchNode
@@ -36,7 +37,7 @@ class ComputeGraph:
                 choose_shader(step, target) if step.shader == POINTWISE else step
                 for step in fuse(place_parts(work.steps, target.features), target)
             ]
-            nodes = [DispatchNode(step, target) for step in fused]
+            nodes = list(guarded([DispatchNode(step, target) for step in fused], target))
         except Exception as error:
             raise as_error(error, "the model's graph") from error
         for node in nodes:

@@ -62,6 +62,8 @@ class _Fuser:
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
         readers, reads = self._readers[storage], self._reads[position]
+        if any(self._kept[reader].scope is not step.scope for reader in readers):
+            return False
         latest = max(readers)
         if step.sink.code.is_gated or not self._can_wait(position, latest):
             return False

@@ -7,6 +7,7 @@ only if nothing else reads the part. So this pass sends the other readers to the
 from __future__ import annotations
 
 from collections import defaultdict
+from dataclasses import replace
 from math import prod
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ def place_parts(steps: list[Step], features: Features) -> list[Step]:
 
 def _as_copy(position: int, step: Step) -> _Placed | None:
     if step.shader != POINTWISE or not step.sink or len(step.sink.code.instructions) != 2:
+        return None
+    if step.scope.guard is not None:  # it may not run, and so cannot serve the other readers
         return None
     chain, (load, _) = step.sink, step.sink.code.instructions
     if load.function != LOAD or load.view is None or len(chain.shape) not in (1, 2):
@@ -106,11 +109,11 @@ class _Joiner:
         ):
             return False
         last = copies[-1].position
-        layer = self._steps[last][0].layer
+        whole = replace(self._steps[last][0], sink=_copy_back(first, joined))
         for copy in copies:
             self._steps[copy.position] = []
             self._readers[copy.part].remove(copy.position)
-        self._steps[last] = [Step(POINTWISE, sink=_copy_back(first, joined), layer=layer)]
+        self._steps[last] = [whole]
         return True
 
     def _move_home(self, copy: _Placed) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
 from vkdelegate.errors import Error, ExportError, InputError, UnsupportedError
 from vkdelegate.format.executable import Executable, Port
+from vkdelegate.format.flow import REPEAT
 from vkdelegate.format.graph import Graph
 from vkdelegate.format.native import Delegate, Key, Library, Rung
 from vkdelegate.format.native_tapes import Taper, bits_of
@@ -67,11 +68,13 @@ def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
 
 
 def _whole(job: Job, executable: Executable) -> Executable:
-    if executable.rest:
+    if rest := executable.rest:
+        remedy = "Bound that size with torch._check or a slice, write the call with a mask instead"
+        if rest.call and rest.call.op == REPEAT:
+            remedy = "Give `max_turns` the fewest turns that will do"
         raise ExportError(
             f"native cannot compile {job.method!r} ahead of time, as the host would have to read "
-            f"data in mid-call: {executable.rest.reason}. Bound that size with torch._check or a "
-            "slice, write the call with a mask instead, or export without `native`."
+            f"data in mid-call: {rest.reason}. {remedy}, or export without `native`."
         )
     if any(isinstance(p, Port) and (p.counts or p.is_number) for p in executable.outputs):
         raise ExportError(f"native cannot compile {job.method!r}: a result's size depends on data.")

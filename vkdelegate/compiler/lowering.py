@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 from vkdelegate.compiler import rewrites
 from vkdelegate.compiler.bounds import Sizes, check_result
 from vkdelegate.compiler.checks import as_error
 from vkdelegate.compiler.delivery import Delivery, Lowered, is_far
-from vkdelegate.compiler.phases import Rests
+from vkdelegate.compiler.flow import Flow, Turn
+from vkdelegate.compiler.nesting import draws, nest
+from vkdelegate.compiler.phases import Rests, handed_on
 from vkdelegate.compiler.repeats import Repeats
 from vkdelegate.compiler.rewrites.matching import rewrite
-from vkdelegate.errors import UnsupportedError
+from vkdelegate.errors import Error, UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.executable import Rest
+from vkdelegate.format.flow import MARKERS, NESTED, Body, bodies_in
 from vkdelegate.format.graph import Graph, Node, Ref, Role
 from vkdelegate.format.target import Features, Target
 from vkdelegate.ir.builder import Builder, CallContext, Work
@@ -37,12 +42,13 @@ class Lowering:
 
     def __init__(self, graph: Graph, resident: dict[int, Tensor], target: Target) -> None:
         """`resident` has a tensor for each constant and each piece of state."""
-        if unknown := sorted({node.op for node in graph.nodes} - OPERATORS.keys()):
+        if unknown := sorted({node.op for node in graph.nodes} - {*OPERATORS, *MARKERS, *NESTED}):
             raise UnsupportedError(
                 f"This release of vkdelegate lacks the operators {', '.join(unknown)}. Upgrade it."
             )
         self._resident, self._target = resident, target
-        try:
+        with _planning("the model's graph"):
+            graph = nest(graph)
             self._graph = rewrite(
                 graph,
                 rewrites.count_first,
@@ -51,9 +57,13 @@ class Lowering:
                 rewrites.fuse_attention,
                 rewrites.fuse_operands,
             )
-        except Exception as error:
-            raise as_error(error, "the model's graph") from error
         self._rests = Rests(self._graph)
+        self._bodies = {
+            body: Lowering(body.graph, resident, target)
+            for node in graph.nodes
+            if node.op in NESTED
+            for body in bodies_in(node)
+        }
         uses = Counter(index for node in graph.nodes for index in node.inputs())
         uses.update([*graph.outputs, *(new for _, new in graph.updates)])
         replaced = {new: resident[state] for state, new in graph.updates if uses[state] == 1}
@@ -74,41 +84,81 @@ class Lowering:
         """Adds the graph's steps to `work`. Returns its outputs, or else the inputs of its rest."""
         graph, target = self._graph, self._target
         values: dict[int, Any] = dict(self._resident)
-        put_off: dict[int, str] = {}
-        repeats, where = Repeats(), "the model's inputs"
-        try:
+        with _planning("the model's inputs"):
             builder = Builder(target, work, layer="input")
             for index, given in zip(graph.inputs, inputs, strict=True):
                 values[index] = given
                 if isinstance(given, Tensor) and is_far(given.storage.place, target.features):
                     values[index] = builder.copy(given)
-            unread: set[int] = set()
-            for at, (node, context) in enumerate(zip(graph.nodes, self._contexts, strict=True)):
-                where = f"{node.op} in {node.layer}" if node.layer else node.op
-                if put_off and not all(index in values for index in node.inputs()):
-                    put_off[at] = ""
-                elif unread and not unread.isdisjoint(node.inputs()):
-                    builder = Builder(target, work, replace(context, expendable=None), node.layer)
-                    try:
-                        unread.update(self._lower_node(builder, node, values, self._bounded(node)))
-                    except NeedsHost as need:
-                        put_off[at] = _waits(node, need)
-                else:
-                    builder = Builder(target, work, context, node.layer)
-                    unread.update(self._lower_node(builder, node, values, repeats.apply))
-            where = "the model's results"
+        put_off, unread = self._lower_nodes(work, values, Repeats(), range(len(graph.nodes)))
+        with _planning("the model's results"):
             builder = Builder(target, work, layer="output")
-            if unread and (rest := self._rests.after(values, put_off)):
+            if (unread or put_off) and (rest := self._rests.after(values, put_off)):
                 deliver = Delivery(builder, Place.CALLER)
-                return [deliver(values[index]) for index in rest.graph.inputs], rest
-            self._check_results(values, sizes)
+                return [deliver(values[index]) for index in handed_on(rest)], rest
+            if graph.checks_outputs:
+                self._check_results(values, sizes)
             deliver = Delivery(builder, output_place)
             outputs = [deliver(values[index]) for index in graph.outputs]
             updates = [(values[state], values[new]) for state, new in graph.updates]
             _update(Builder(target, work, layer="state"), updates)
-        except Exception as error:
-            raise as_error(error, where) from error
         return outputs, None
+
+    def _lower_nodes(
+        self, work: Work, values: dict[int, Any], repeats: Repeats, positions: Iterable[int]
+    ) -> tuple[dict[int, str], set[int]]:
+        """Returns the nodes that are put off, by position, and the values that are unread."""
+        put_off: dict[int, str] = {}
+        unread = {index for index, value in values.items() if isinstance(value, Unread | Padded)}
+        for at in positions:
+            node, context, apply = self._graph.nodes[at], self._contexts[at], repeats.apply
+            if put_off and not all(index in values for index in node.inputs()):
+                put_off[at] = ""
+                continue
+            if node.op in NESTED:
+                apply = partial(self._apply_nested, node)
+            elif unread and not unread.isdisjoint(node.inputs()):
+                context, apply = replace(context, expendable=None), self._bounded(node)
+            try:
+                builder = Builder(self._target, work, context, node.layer)
+                unread.update(self._lower_node(builder, node, values, apply))
+            except NeedsHost as need:
+                put_off[at] = _waits(node, need)
+            except Exception as error:
+                if node.op in NESTED and isinstance(error, Error) and error.__cause__:
+                    raise  # it names a call inside
+                where = f"{node.op} in {node.layer}" if node.layer else node.op
+                raise as_error(error, where) from error
+        return put_off, unread
+
+    def _apply_nested(
+        self, node: Node, builder: Builder, op: str, arguments: Sequence[Any]
+    ) -> list[Any]:
+        def turns_of(body: Body) -> Turn:
+            return self._bodies[body]._turns(builder.work, body.varying)
+
+        return Flow(builder, node, turns_of).lower(arguments)
+
+    def _turns(self, work: Work, varying: int) -> Turn:
+        """Of a body. Later turns skip the nodes that do not depend on its `varying` inputs."""
+        graph, values, repeats = self._graph, dict[int, Any](self._resident), Repeats()
+        changing, again = set(graph.inputs[:varying]), []
+        for at, node in enumerate(graph.nodes):
+            if draws(node) or not changing.isdisjoint(node.inputs()):
+                changing.update(node.outputs)
+                again.append(at)
+        positions = chain([range(len(graph.nodes))], repeat(again))
+
+        def turn(inputs: Sequence[Any]) -> list[Any]:
+            for index in changing:
+                values.pop(index, None)
+            values.update(zip(graph.inputs, inputs, strict=True))
+            put_off, _ = self._lower_nodes(work, values, repeats, next(positions))
+            if rest := self._rests.after(values, put_off):
+                raise NeedsHost(rest.reason)
+            return [values[index] for index in graph.outputs]
+
+        return turn
 
     def _check_results(self, values: dict[int, Any], sizes: Sizes) -> None:
         graph = self._graph
@@ -159,6 +209,14 @@ class Lowering:
         return unread
 
 
+@contextmanager
+def _planning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise as_error(error, what) from error
+
+
 def _narrow(storage: Storage, steps: list[Step], features: Features) -> None:
     """Stores it as halves, unless a step that writes it has no binding left to report overflow."""
     storage.narrow()
@@ -185,6 +243,8 @@ def _resolve(arguments: tuple[Any, ...], values: dict[int, Any]) -> tuple[Any, .
 
 def _waits(node: Node, need: NeedsHost) -> str:
     place = f" in {node.layer}" * bool(node.layer) + f" at {node.source}" * bool(node.source)
+    if node.op in NESTED:
+        return f"in the {node.op}{place}, {need}"
     why = f", as {need}" if need.args else ""
     return f"{node.op}{place} needs a size or a number that depends on data{why}"
 

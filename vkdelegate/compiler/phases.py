@@ -10,9 +10,10 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vkdelegate.format.blob_checks import MAX_SIZE
+from vkdelegate.compiler.nesting import draws
 from vkdelegate.format.executable import Rest
-from vkdelegate.format.graph import Extent, Graph, Node, Role, Symbol
+from vkdelegate.format.flow import NESTED
+from vkdelegate.format.graph import Graph, Node, Role
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ir.unread import Padded, Unread
 
@@ -35,7 +36,7 @@ class Rests:
         is_done = all(index in values and not _is_rounded(values[index]) for index in wanted)
         if is_done and all(graph.nodes[at].outputs for at in put_off):
             return None
-        positions, made = [], set[int]()
+        positions, made, call = [], set[int](), None
         for at, node in reversed(list(enumerate(graph.nodes))):
             is_needed = not node.outputs or not wanted.isdisjoint(node.outputs)
             if is_needed and (at in put_off or at in redone):
@@ -43,14 +44,26 @@ class Rests:
                 made.update(node.outputs)
                 wanted.update(node.inputs())
         positions.reverse()
+        if ready := [
+            at for at in positions if at in put_off and _is_ready(graph.nodes[at], values)
+        ]:
+            positions.remove(ready[0])
+            call = graph.nodes[ready[0]]
+            wanted = {*graph.outputs, *(new for _, new in updates)}
+            wanted.update(index for at in positions for index in graph.nodes[at].inputs())
         held = Role.CONSTANT, Role.STATE
         carried = [i for i in sorted(wanted - made) if graph.values[i].role not in held]
-        ranks = [values[i].rank if isinstance(values[i], Tensor | Padded) else 0 for i in carried]
-        key = tuple(positions), tuple(carried), tuple(ranks), tuple(updates)
+        key = (*map(tuple, (positions, carried, ready, updates)),)
         if key not in self._known:
-            rest = self._graph_of([graph.nodes[at] for at in positions], dict(zip(carried, ranks)))
-            reasons = (put_off[at] for at in positions if put_off.get(at))
-            self._known[key] = Rest(replace(rest, updates=updates), next(reasons, _EXACTLY))
+            rest = replace(
+                graph,
+                nodes=[graph.nodes[at] for at in positions],
+                inputs=[*carried, *(call.outputs if call else ())],
+                updates=updates,
+                checks_inputs=False,
+            )
+            reasons = (put_off[at] for at in (*ready, *positions) if put_off.get(at))
+            self._known[key] = Rest(rest, next(reasons, _EXACTLY), call)
         return self._known[key]
 
     def _redone(self, values: Mapping[int, Any]) -> set[int]:
@@ -61,22 +74,30 @@ class Rests:
             results = [values.get(index) for index in node.outputs]
             if any(map(_is_rounded, results)):
                 found.add(at)
+            elif draws(node) or node.op in NESTED:
+                continue
             elif results and fixed.issuperset(node.inputs()) and _are_tensors(results):
                 found.add(at)
                 fixed.update(node.outputs)
         return found
 
-    def _graph_of(self, nodes: list[Node], ranks: Mapping[int, int]) -> Graph:
-        """Its inputs may have any sizes."""
-        values, symbols = list(self._graph.values), list(self._graph.symbols)
-        for index, rank in ranks.items():
-            shape = tuple(Extent(len(symbols) + dim) for dim in range(rank))
-            symbols += [Symbol("", 0, MAX_SIZE)] * rank
-            values[index] = replace(values[index], shape=shape)
-        return replace(self._graph, values=values, nodes=nodes, inputs=list(ranks), symbols=symbols)
-
 
 _EXACTLY = "it returns a float that Python computes from .item()"
+
+
+def handed_on(rest: Rest) -> list[int]:
+    """The values that the phase before it ends with."""
+    if rest.call is None:
+        return rest.graph.inputs
+    return [*(i for i in rest.graph.inputs if i not in rest.call.outputs), *rest.call.inputs()]
+
+
+def _is_ready(node: Node, values: Mapping[int, Any]) -> bool:
+    """Whether this is a branch or a loop that would need the host in the next phase too."""
+    return node.op in NESTED and all(
+        index in values and not (_is_rounded(values[index]) or isinstance(values[index], Padded))
+        for index in node.inputs()
+    )
 
 
 def _is_rounded(value: object) -> bool:

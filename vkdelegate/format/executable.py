@@ -10,7 +10,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from vkdelegate.format.dtypes import DType
-from vkdelegate.format.graph import Graph
+from vkdelegate.format.graph import Graph, Node
 
 FLAG_PITCH = 256  # bytes from one fault flag to the next, each of which starts a binding
 OVERFLOW = 0xFFFFFFFF
@@ -75,6 +75,9 @@ class Rest:
 
     graph: Graph
     reason: str
+    # A branch or a loop that the host runs first. The phase before gives its operands last, and its
+    # results are the last inputs of `graph`.
+    call: Node | None = None
 
 
 Stage: TypeAlias = list[Dispatch]  # independent dispatches. A barrier follows each stage.

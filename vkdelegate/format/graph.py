@@ -102,6 +102,9 @@ class Graph:
     outputs: list[int] = field(default_factory=list)
     updates: list[tuple[int, int]] = field(default_factory=list)  # (state, its value after a call)
     symbols: list[Symbol] = field(default_factory=list)
+    # A part that the compiler cuts from a graph has no declared shapes along the cut.
+    checks_inputs: bool = True
+    checks_outputs: bool = True
 
     def add_value(self, value: Value) -> int:
         self.values.append(value)

@@ -11,7 +11,7 @@ Words = tuple[int, ...]
 
 
 class Op(IntEnum):
-    """The opcodes that reading, linking and baking involve."""
+    """The opcodes that reading, linking, baking and guarding involve."""
 
     SOURCE = 3
     SOURCE_EXTENSION = 4
@@ -26,6 +26,8 @@ class Op(IntEnum):
     TYPE_INT = 21
     TYPE_FLOAT = 22
     TYPE_VECTOR = 23
+    TYPE_RUNTIME_ARRAY = 29
+    TYPE_STRUCT = 30
     TYPE_POINTER = 32
     CONSTANT_TRUE = 41
     CONSTANT_FALSE = 42
@@ -49,6 +51,7 @@ class Op(IntEnum):
     LOGICAL_OR = 166
     LOGICAL_AND = 167
     LOGICAL_NOT = 168
+    INTEGER_NOT_EQUAL = 171
     PHI = 245
     LOOP_MERGE = 246
     SELECTION_MERGE = 247

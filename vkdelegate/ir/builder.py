@@ -24,7 +24,7 @@ from vkdelegate.ir.expr import (
     cast,
     where,
 )
-from vkdelegate.ir.step import MAX_OPERANDS, POINTWISE, Step
+from vkdelegate.ir.step import MAX_OPERANDS, OUTERMOST, POINTWISE, Scope, Step
 from vkdelegate.ir.tensor import Place, Storage, Take, Tensor, check_shape, dense_strides
 
 MAX_STEPS = 2_000_000
@@ -61,6 +61,7 @@ class Work:
     faults: list[str] = field(
         default_factory=list
     )  # what each value of the fault flag means, from 1
+    scope: Scope = OUTERMOST  # of the steps that are added now
     shared: dict[Hashable, Any] = field(default_factory=dict)  # what several calls would each make
 
 
@@ -102,7 +103,7 @@ class Builder:
             )
         step.source = step.source and step.source.coalesced()
         step.sink = step.sink and step.sink.coalesced()
-        step.layer = self._layer
+        step.layer, step.scope = self._layer, self.work.scope
         self.work.steps.append(step)
 
     def compute(

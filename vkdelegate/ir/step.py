@@ -21,6 +21,16 @@ MAX_BINDINGS = MAX_OPERANDS + 7  # with a kernel's own five, the result and the 
 COUNTERS = Storage(DType.INT32, 1024, Place.STATE, name="counters")
 
 
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """The steps of one branch, or of one turn of a loop. They fuse only with each other."""
+
+    guard: Tensor | None = None  # an int32 in a storage of its own. They do nothing if it is 0.
+
+
+OUTERMOST = Scope()
+
+
 @dataclass(eq=False, slots=True)
 class Step:
     """`inputs` and `outputs` are bound by their names in the shader, which finds where each one
@@ -40,6 +50,7 @@ class Step:
     variant: str = ""  # what sets this launch apart from others of its shader
     flops: int = 0
     layer: str = ""
+    scope: Scope = OUTERMOST
     scratch_bytes: int = 0  # bound as `scratch`, the launch's own, with the `COUNTERS`
     rounds_operands: bool = False  # the kernel makes halves of its source, or of what it decodes
     # Makes the slower launch that reads an input through a source, for fusion to fill.
@@ -54,6 +65,8 @@ class Step:
         for chain in (self.source, self.sink):
             if chain:
                 storages.update(chain.loaded())
+        if self.scope.guard is not None:
+            storages.add(self.scope.guard.storage)
         return storages
 
     def writes(self) -> list[Storage]:

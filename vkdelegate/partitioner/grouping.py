@@ -16,14 +16,17 @@ from torch.fx import Node
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.acceptance import fits_gpu
+from vkdelegate.backend.flow import bodies_of
 from vkdelegate.backend.placement import is_assertion, place_calls
 from vkdelegate.backend.symbols import depends_on_data
+from vkdelegate.partitioner.marks import FLOW, mark_of
 from vkdelegate.partitioner.preparation import is_whole
 from vkdelegate.partitioner.selection import NOT_ALLOWED
 
 _FOR_CPU = "an operator on the CPU needs its result"
 _NO_WORK = "its delegate would compute no tensor"
 _NOT_PASSABLE = "a value that it makes or takes cannot cross the edge of a delegate"
+_NOT_WHOLE = "a value leaves one of its bodies other than as a result"
 
 
 class Grouping:
@@ -67,11 +70,14 @@ class Grouping:
     def _group_calls(self) -> None:
         self.groups = {}
         earliest: dict[Node, int] = {}  # the first delegate that could use a node's result
+        started: dict[int, int] = {}  # that of each branch or loop, whose bodies must stay whole
         for node in self._calls:
             operands = node.all_input_nodes
             earliest[node] = max((earliest.get(operand, 0) for operand in operands), default=0)
             if node in self.placement.origins:
                 continue
+            if (flow := mark_of(node, FLOW)) and _makes_tensors(node):
+                earliest[node] = started[flow] = max(earliest[node], started.get(flow, 0))
             if calls.producer(node) in self.on_cpu:
                 after = [self.groups[each] + 1 for each in operands if each in self.groups]
                 earliest[node] = max([earliest[node], *after])
@@ -155,6 +161,20 @@ class Grouping:
         users = [user for user in node.users if user not in self.placement.unchecked]
         leaves = any(self.groups.get(user) != self.groups[node] for user in users)
         return leaves and node.op == "call_function" and _makes_tensors(node)
+
+    def broken_flow(self) -> dict[int, str]:
+        """Why each of these inlined branches and loops would not lie in one delegate."""
+        reasons: dict[int, str] = {}
+        for node, reason in self.on_cpu.items():
+            if (flow := mark_of(node, FLOW)) and _makes_tensors(node) and not calls.is_view(node):
+                place = f" at {source}" if (source := calls.source_of(node)) else ""
+                reasons.setdefault(flow, f"it holds {calls.name_of(node)}{place}, and {reason}")
+        for end in self._calls:
+            for node in (each for body in bodies_of(end) for each in (*body.nodes, end)):
+                is_apart = node not in self.groups or self.groups[node] != self.groups.get(end)
+                if node.op == "output" or (is_apart and not self.is_bookkeeping(node)):
+                    reasons.setdefault(mark_of(end, FLOW), _NOT_WHOLE)
+        return reasons
 
     def passes_any_rank(self, node: Node, user: Node) -> bool:
         """ExecuTorch's runtime holds each tensor to the rank that it was traced with."""

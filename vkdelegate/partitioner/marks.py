@@ -8,6 +8,10 @@ from torch.fx import Node
 
 PEAK = "vkdelegate_peak"  # the largest magnitude on the example inputs, if half has no room for it
 KEPT = "vkdelegate_kept"  # the entry of `_keep_in_fp32_modules` that covers the call
+FLOW = (
+    "vkdelegate_flow"  # the number of the outermost branch or loop that the call was inlined from
+)
+LEFT_OUT = "vkdelegate_left_out"  # why a branch or a loop was not inlined
 
 
 def mark(node: Node, key: str, value: Any) -> None:

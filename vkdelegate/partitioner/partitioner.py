@@ -21,9 +21,11 @@ from vkdelegate.backend.native.interface import Interface
 from vkdelegate.backend.options import MethodFacts, Options
 from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import ExportError
+from vkdelegate.format.flow import MARKERS
 from vkdelegate.partitioner import preparation
 from vkdelegate.partitioner.complex_numbers import split_complex
 from vkdelegate.partitioner.grouping import Grouping
+from vkdelegate.partitioner.inlining import has_control_flow, inline_bodies, left_out_because
 from vkdelegate.partitioner.kept_modules import mark_kept_modules, module_classes
 from vkdelegate.partitioner.marks import KEPT, mark_of
 from vkdelegate.partitioner.number_arithmetic import widen_number_arithmetic
@@ -33,6 +35,7 @@ from vkdelegate.partitioner.state import StateSurvey
 from vkdelegate.partitioner.trial import mark_large_values, peak_of
 
 UNCHECKED_SIZES = "No call of this method goes to the GPU, so nothing checks"
+MAX_TURNS = 10_000
 
 _DELEGATE_CALL = "executorch_call_delegate"
 
@@ -54,6 +57,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             device. A list has targets, best first: names, or the JSON files of devices.
         native_sizes: What `native` compiles a dynamic size for, or such lists by the sizes' names.
             One size of at most 1,024 needs no list.
+        max_turns: A call fails if a `while_loop` would take more turns than this.
 
     Attributes:
         report: What went to the GPU, what did not, and why.
@@ -70,13 +74,14 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         external_weights: str | None = None,
         native: Native = False,
         native_sizes: NativeSizes = None,
+        max_turns: int = MAX_TURNS,
         **unknown: Any,
     ) -> None:
         super().__init__()
         if unknown:
             raise ExportError(
                 f"Unknown option {next(iter(unknown))!r}. The options are precision, quantize, "
-                "keep_fp32, allow, block, external_weights, native and native_sizes."
+                "keep_fp32, allow, block, external_weights, native, native_sizes and max_turns."
             )
         modules = tuple(map(_module_name, _as_list(keep_fp32)))
         targets = read_targets(native)
@@ -84,13 +89,18 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         self._options = Options(precision, modules, external_weights, quantize, targets, sizes)
         self._allow = None if allow is None else OperatorList(_as_list(allow))
         self._block = OperatorList(_as_list(block))
+        if not (type(max_turns) is int and 0 <= max_turns < 2**63):
+            raise ExportError(f"max_turns must be a whole number from 0, not {max_turns!r}.")
+        self._max_turns = max_turns
         self._state = StateSurvey()
         self.report = PartitionReport()
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         guards.remember(exported_program)
-        program = preparation.decompose(exported_program, self._selects)
-        split_complex(program)
+        if has_control_flow(exported_program.graph_module):
+            program = self._with_bodies_inlined(exported_program)
+        else:
+            program = self._decomposed(exported_program)
         widen_number_arithmetic(program)
         if self._options.uses_halves:  # later steps see neither weights nor examples
             failure = mark_large_values(program, exported_program.example_inputs)
@@ -101,18 +111,36 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         preparation.drop_tuple_names(program)
         return program
 
+    def _decomposed(self, program: ExportedProgram) -> ExportedProgram:
+        program = preparation.decompose(program, self._selects)
+        split_complex(program)
+        return program
+
+    def _with_bodies_inlined(self, original: ExportedProgram) -> ExportedProgram:
+        """A branch or a loop that the GPU cannot run whole is left to ExecuTorch as it was."""
+        left_out: dict[int, str] = {}
+        while True:
+            unrolled = bool(self._options.native)
+            program = self._decomposed(inline_bodies(original, self._max_turns, unrolled, left_out))
+            if not (broken := self._group(program).broken_flow()):
+                return program
+            left_out |= broken
+
+    def _group(self, program: ExportedProgram) -> Grouping:
+        every = [n for n in program.graph.nodes if n.op == "call_function"]
+        blocked = {n: BLOCKED for n in every if not calls.is_getitem(n) and n in self._block}
+        blocked |= {n: why for n in every if (why := left_out_because(n))}
+        return Grouping(program, blocked, self._allows)
+
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         return preparation.whole_operators(ep), None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         preparation.drop_tuple_names(exported_program)  # `to_edge` skips the hook above
         nodes = exported_program.graph.nodes
-        blocked = {
-            node: BLOCKED
-            for node in nodes
-            if node.op == "call_function" and not calls.is_getitem(node) and node in self._block
-        }
-        grouping = Grouping(exported_program, blocked, self._allows)
+        grouping = self._group(exported_program)
+        for reason in grouping.broken_flow().values():
+            raise ExportError(f"A branch or a loop cannot run on the GPU: {reason}.")
         self._state.add(exported_program, grouping)
         facts = self._describe(exported_program, grouping)
         numbers = {group: n for n, group in enumerate(sorted(set(grouping.groups.values())))}
@@ -137,7 +165,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         return self._allows(node) and node not in self._block
 
     def _allows(self, node: Node) -> bool:
-        return self._allow is None or node in self._allow
+        return self._allow is None or node in self._allow or calls.name_of(node) in MARKERS
 
     def _describe(self, program: ExportedProgram, grouping: Grouping) -> MethodFacts:
         squeezes = squeeze_guards(program.graph, grouping.passes_any_rank)

@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Interpreter, Node
+from torch.fx import Node
 from torch.fx._pytree import tree_flatten_spec
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.placement import is_assertion
 from vkdelegate.compiler.precision import HALF_MAX
+from vkdelegate.partitioner.flow_runner import UNKNOWN, FlowRunner
 from vkdelegate.partitioner.marks import PEAK, mark, mark_of
 
 # Other inputs may give larger values than the example does. More room would take in language models
 # that do well in half: SmolLM2's first token reaches 26,000.
 _LIMIT = HALF_MAX / 2
-_UNKNOWN = object()
 
 
 def mark_large_values(program: ExportedProgram, example_inputs: Any) -> str | None:
@@ -42,7 +42,7 @@ def peak_of(node: Node) -> float | None:
     return peak
 
 
-class _Trial(Interpreter):
+class _Trial(FlowRunner):
     def __init__(self, program: ExportedProgram, example_inputs: Any) -> None:
         super().__init__(program.graph_module)
         self.extra_traceback = False
@@ -52,14 +52,14 @@ class _Trial(Interpreter):
         self._inputs: dict[str, Any] = {}
         self._example_inputs = example_inputs
 
-    def run_node(self, n: Node) -> Any:
+    def evaluate(self, n: Node) -> Any:
         if n in self._held:
             return constants.contents(self._program, self._held[n])
-        if is_assertion(n) or any(self.env[operand] is _UNKNOWN for operand in n.all_input_nodes):
-            return _UNKNOWN
+        if is_assertion(n):
+            return UNKNOWN
         try:
-            value = self._input(n) if n.op == "placeholder" else super().run_node(n)
-            if "empty" in calls.name_of(n):
+            value = self._input(n) if n.op == "placeholder" else super().evaluate(n)
+            if value is not UNKNOWN and "empty" in calls.name_of(n):
                 value.zero_()  # whatever was in that memory says nothing
             views_small = calls.is_view(n) and not peak_of(n.all_input_nodes[0])
             peak = 0.0 if views_small else _peak(value)
@@ -67,7 +67,7 @@ class _Trial(Interpreter):
             what = calls.name_of(n) or n.name
             cause = str(error).partition("\n")[0]
             self.failure = self.failure or f"{what} failed with {type(error).__name__}: {cause}"
-            return _UNKNOWN
+            return UNKNOWN
         if peak > _LIMIT:
             mark(calls.producer(n), PEAK, peak)
         return value

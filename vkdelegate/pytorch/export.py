@@ -25,7 +25,7 @@ from vkdelegate.errors import Error, ExportError, only_our_errors
 from vkdelegate.format import attachments
 from vkdelegate.partitioner import VulkanPartitioner
 from vkdelegate.partitioner.kept_modules import mark_kept_modules
-from vkdelegate.partitioner.partitioner import UNCHECKED_SIZES
+from vkdelegate.partitioner.partitioner import MAX_TURNS, UNCHECKED_SIZES
 from vkdelegate.partitioner.state import StateSurvey
 from vkdelegate.pytorch import branches, compat, planning, refusals, runnable
 
@@ -50,6 +50,7 @@ def export(
     native: Native = False,
     native_sizes: NativeSizes = None,
     files: Mapping[str, bytes] | None = None,
+    max_turns: int = MAX_TURNS,
     **unknown: Any,
 ) -> bytes | None:
     """Exports a model for Vulkan. Writes the .pte to `path`, or returns it if there is none.
@@ -59,7 +60,7 @@ def export(
         inputs: For a module, its example arguments: a tuple, or one tensor.
         path: The file appears whole or not at all.
         kwargs, dynamic_shapes, strict: As for `torch.export.export`.
-        precision, quantize, keep_fp32, allow, block: As for `VulkanPartitioner`.
+        precision, quantize, keep_fp32, allow, block, max_turns: As for `VulkanPartitioner`.
         native, native_sizes: The same. With native=True, the file runs without Python.
         external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
         files: What else the .pte carries, by name, such as a tokenizer. See `Model.files`.
@@ -79,6 +80,7 @@ def export(
         external_weights=target.stem if target and external_weights else None,
         native=native,
         native_sizes=native_sizes,
+        max_turns=max_turns,
     )
     if isinstance(model, torch.nn.Module):
         methods = {"forward": trace(model, inputs, kwargs, dynamic_shapes, strict)}

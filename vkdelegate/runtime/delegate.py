@@ -12,8 +12,10 @@ from vkdelegate.compiler.compiler import Input
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.errors import InputError, closed_error
 from vkdelegate.format.executable import Rest
+from vkdelegate.format.flow import Body
 from vkdelegate.format.graph import Extent, Graph, Role
 from vkdelegate.runtime.device_tensor import DeviceTensor
+from vkdelegate.runtime.flow import run_call
 from vkdelegate.runtime.player import Plan, Player, Timing
 from vkdelegate.runtime.weights import Weights
 
@@ -28,7 +30,8 @@ class Delegate:
         self._compiler = weights.compiler.prepare(graph)
         self._player = Player(weights)
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._rests: dict[Rest, Delegate] = {}  # the phases after the host has read some data
+        # The phases after the host has read some data, and the bodies that it runs.
+        self._parts: dict[Rest | Body, Delegate] = {}
         self._closed = False
 
     def run(self, inputs: Sequence[Any], on_device: bool = False) -> list[Any]:
@@ -42,9 +45,18 @@ class Delegate:
                 inputs = phase._player.run(plan, inputs)
                 if (rest := plan.executable.rest) is None:
                     return inputs
-                if rest not in self._rests:
-                    self._rests[rest] = Delegate(rest.graph, self._weights)
-                phase = self._rests[rest]
+                if rest.call:
+                    known = len(rest.graph.inputs) - len(rest.call.outputs)
+                    inputs[known:] = run_call(rest.call, inputs[known:], self._run_body)
+                phase = self._part(rest)
+
+    def _run_body(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
+        return self._part(body).run(inputs, on_device=True)
+
+    def _part(self, part: Rest | Body) -> Delegate:
+        if part not in self._parts:
+            self._parts[part] = Delegate(part.graph, self._weights)
+        return self._parts[part]
 
     def prepare(self) -> None:
         """If only one set of input shapes is possible, does all that a first call would do."""
@@ -87,8 +99,8 @@ class Delegate:
             self._closed = True
             self._player.close()
             self._plans.clear()
-            while self._rests:
-                self._rests.popitem()[1].close()
+            while self._parts:
+                self._parts.popitem()[1].close()
 
     def _key(self, value: Any) -> Hashable:
         if isinstance(value, DeviceTensor):

@@ -51,13 +51,17 @@ class DeviceTensor:
     @only_our_errors("copying a tensor to the host")
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
+        array = self._elements()
+        if self._dtype is DType.BFLOAT16:
+            array = (array.astype(np.uint32) << 16).view(np.float32)
+        return array
+
+    def _elements(self) -> NDArray[Any]:
+        """As they are stored."""
         from vkdelegate.vk import staging  # needs a Vulkan loader
 
         data = staging.download(self._device, self._memory, self._dtype.byte_size(prod(self.shape)))
-        array = data.view(self._dtype.numpy)
-        if self._dtype is DType.BFLOAT16:
-            array = (array.astype(np.uint32) << 16).view(np.float32)
-        return array.reshape(self.shape)
+        return data.view(self._dtype.numpy).reshape(self.shape)
 
 
 def upload(device: Device, array: NDArray[Any], dtype: DType) -> DeviceTensor:

@@ -35,6 +35,7 @@ class Evidence:
     exact: set[int] = field(default_factory=set)  # likewise
     kept: set[int] = field(default_factory=set)  # results of modules that are to be left alone
     large: set[int] = field(default_factory=set)  # seen to come near half's limit, or to pass it
+    carries: list[tuple[int, int]] = field(default_factory=list)  # before and after a loop's turn
 
     @cached_property
     def producers(self) -> dict[int, Node]:

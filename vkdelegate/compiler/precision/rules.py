@@ -41,16 +41,21 @@ class Rules:
         self.wide = {*evidence.wide, *wide}
         self.wide.update(i for i in evidence.ranges if is_beyond_half(evidence.peak(i)))
         self._spread_wide()
+        while late := {old for old, new in evidence.carries if new in self.wide} - self.wide:
+            self.wide |= late
+            self._spread_wide()
         changed_inputs = [new for old, new in graph.updates if old in graph.inputs]
         self.exact = (
             evidence.exact
-            | self._magnified({*exact, *changed_inputs})
+            | self._magnified({*exact, *changed_inputs, *(new for _, new in evidence.carries)})
             | self._near_poles()
             | self._coefficients()
         )
         for old, new in graph.updates:
             if old in self.wide or old in self.exact or old in graph.inputs:
                 self.exact |= self._between(old, new)
+        for old, new in evidence.carries:  # rounding would add up from turn to turn
+            self.exact |= self._between(old, new)
 
     def halves(self, large: Collection[int]) -> set[int]:
         """The results that may be rounded, and the constants and state that may be stored so."""
