@@ -25,6 +25,7 @@ def geometry(self, camera, points):
         camera.det(),
         spread.logdet(),
         torch.cholesky_solve(points, root),
+        linalg.solve_triangular(root, points, upper=False),
         self.large.inverse()[:3, :3] @ points,  # a constant may have any size
     )
 

@@ -29,7 +29,7 @@ from vkdelegate.backend.placement import cone, is_assertion, only_asserted
 from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
-from vkdelegate.partitioner import matrix_checks
+from vkdelegate.partitioner import decompositions
 
 # ExecuTorch removes these where they change nothing, which can make two outputs one.
 _MAYBE_IDENTITIES = ("aten.alias", "aten.slice", "aten.slice_copy", "aten._to_copy", "aten.copy")
@@ -44,7 +44,7 @@ def decompose(program: ExportedProgram, selected: Callable[[Node], bool]) -> Exp
     program, kept = _with_own_tables(program), set(filter(is_whole, OPERATORS))
     while True:
         table = _default_decomposition_table()
-        table.update(matrix_checks.DECOMPOSITIONS)
+        table.update(decompositions.DECOMPOSITIONS)
         for target in [target for target in table if calls.operator_name(target) in kept]:
             table.pop(target)
         program = program.run_decompositions(table)

@@ -30,7 +30,7 @@ from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.guards import Guard, is_model_code
 from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data
-from vkdelegate.pytorch import data_repairs
+from vkdelegate.pytorch import data_repairs, draw_repairs
 
 _Function = Callable[..., Any]
 
@@ -248,6 +248,7 @@ def _with_our_files(files: _Function) -> _Function:
 
 _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch._decomp.decompositions._rnn_helper": _without_unrolling,
+    "torch.fx.graph._get_qualified_name": draw_repairs.without_keywords,
     "torch._subclasses.FakeTensorMode.dispatch": data_repairs.with_copies_as_views,
     f"{_SYMBOLIC_NUMBER}.guard_bool": data_repairs.with_usual_answers,
     "executorch.exir.emit._emitter._Emitter._get_sym_ret": data_repairs.with_all_numbers,
@@ -264,7 +265,14 @@ def repaired_shapes() -> Iterator[None]:
     """torch holds a recurrent layer to the example's length. 2.11 also gives an LSTM's last states
     a dimension too many, and holds an image to whether a pooling's stride divides the example."""
     repairs = _REPAIRS | (_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {})
-    with _patched(repairs), data_repairs.with_whole_batched_nms():
+    shape_rules = _find("torch._subclasses.fake_impls.op_implementations_dict") or {}
+    with (
+        _patched(repairs),
+        data_repairs.with_whole_batched_nms(),
+        patch.dict(shape_rules, draw_repairs.SHAPE_RULES),
+        # These checks branch on data. The operators that draw have checks of their own.
+        patch.object(torch.distributions.Distribution, "_validate_args", False, create=True),
+    ):
         yield
 
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -33,32 +34,37 @@ class Culprit:
     peak: float | None = None  # the magnitude that float16 cannot hold, if that is the cause
 
 
+def prefix_error(
+    graph: Graph, weights: Weights, reference: Reference, inputs: Sequence[Any], count: int
+) -> float:
+    """The largest error in what is still needed after `count` nodes."""
+    if not count:
+        return 0.0
+    expected = next(islice(reference.steps(), count - 1, None))
+    values = [
+        replace(value, shape=tuple(getattr(expected[i], "shape", ()))) if i in expected else value
+        for i, value in enumerate(graph.values)
+    ]
+    prefix = Graph(values, graph.nodes[:count], graph.inputs, [*expected], [], graph.symbols)
+    with closing(Delegate(prefix, weights)) as delegate:
+        try:
+            results = delegate.run(inputs)
+        except Overflow:
+            return math.inf
+    errors = [
+        difference(conversion.to_numpy(result, str(graph.values[index].dtype)), as_numpy(value))
+        for result, (index, value) in zip(results, expected.items())
+        if isinstance(value, torch.Tensor)
+    ]
+    return max(errors, default=0.0)
+
+
 def find_culprit(
     graph: Graph, weights: Weights, reference: Reference, inputs: Sequence[Any], tolerance: float
 ) -> Culprit | None:
-    def error_after(count: int) -> float:
-        expected = next(islice(reference.steps(), count - 1, None))
-        values = [
-            replace(value, shape=tuple(getattr(expected[i], "shape", ())))
-            if i in expected
-            else value
-            for i, value in enumerate(graph.values)
-        ]
-        prefix = Graph(values, graph.nodes[:count], graph.inputs, [*expected], [], graph.symbols)
-        with closing(Delegate(prefix, weights)) as delegate:
-            try:
-                results = delegate.run(inputs)
-            except Overflow:
-                return math.inf
-        errors = [
-            difference(conversion.to_numpy(result, str(graph.values[index].dtype)), as_numpy(value))
-            for result, (index, value) in zip(results, expected.items())
-            if isinstance(value, torch.Tensor)
-        ]
-        return max(errors, default=0.0)
-
+    error_after = partial(prefix_error, graph, weights, reference, inputs)
     good, bad = 0, len(graph.nodes)
-    if not bad or (error := error_after(bad)) <= tolerance:
+    if (error := error_after(bad)) <= tolerance:
         return None
     while bad - good > 1:
         middle = (good + bad) // 2

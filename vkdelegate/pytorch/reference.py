@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role, Value
 from vkdelegate.ops import OPERATORS
-from vkdelegate.runtime.conversion import to_torch
+from vkdelegate.ops.table import traits_of
+from vkdelegate.ops.traits import Trait
+from vkdelegate.runtime.conversion import to_torch, unwrap
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = {
@@ -71,6 +74,29 @@ class Reference:
             codes = torch.stack([raw & 15, raw >> 4], 1).flatten()[: math.prod(shape)]
             return torch.tensor(_NIBBLES[stored], dtype=dtype)[codes.long()].view(shape)
         return raw.view(getattr(torch, str(stored))).to(dtype).view(shape)
+
+
+def draws(node: Node) -> bool:
+    return Trait.RANDOM in traits_of(node.op)
+
+
+def without_draws(
+    graph: Graph, data: Mapping[str, memoryview], inputs: Sequence[Any]
+) -> tuple[Graph, list[Any]]:
+    """The graph and its inputs, with PyTorch's random numbers as further inputs."""
+    drawn: dict[int, torch.Tensor] = {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        for node, live in zip(graph.nodes, Reference(graph, data, inputs).steps()):
+            drawn |= {index: live[index] for index in node.outputs if draws(node) and index in live}
+    values = [
+        replace(value, shape=tuple(drawn[index].shape)) if index in drawn else value
+        for index, value in enumerate(graph.values)
+    ]
+    nodes = [node for node in graph.nodes if not draws(node)]
+    arrays = [unwrap(each.contiguous(), "A draw")[0] for each in drawn.values()]
+    fixed = replace(graph, values=values, nodes=nodes, inputs=[*graph.inputs, *drawn])
+    return fixed, [*inputs, *arrays]
 
 
 def _call(node: Node, arguments: list[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from vkdelegate.api.comparison import default_tolerance, difference
-from vkdelegate.api.inspector import Inspector, WatchedCall
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model, load
 from vkdelegate.api.signature import Signature
 from vkdelegate.errors import (
@@ -25,8 +25,12 @@ from vkdelegate.errors import (
     UnsupportedError,
     only_our_errors,
 )
+from vkdelegate.format.graph import Graph
 from vkdelegate.pytorch.export import export
-from vkdelegate.pytorch.reference import Reference
+from vkdelegate.pytorch.reference import Reference, draws, without_draws
+
+_Call = tuple[Graph, list[Any]]  # of a delegate, with its inputs
+_DRAWS = "The model draws random numbers, so only its exported operators"
 
 
 @dataclass(frozen=True)
@@ -158,16 +162,40 @@ def compare(
         actual = inspector.run(
             inspector.signature.bind(*pytree.tree_map(_as_torch, (args, kwargs)))
         )
+    graphs = [(call.delegate.graph, call.inputs) for call in calls]
+    if tolerance is None:
+        tolerance = default_tolerance(graph for graph, _ in graphs)
+    if any(draws(node) for graph, _ in graphs for node in graph.nodes):
+        return _compare_with_equal_draws(loaded, graphs, tolerance)
     expected = pytree.tree_leaves(_run_eagerly(model, *pytree.tree_map(_as_torch, (args, kwargs))))
     errors = [difference(as_numpy(ours), as_numpy(its)) for ours, its in zip(actual, expected)]
-    if tolerance is None:
-        tolerance = default_tolerance(call.delegate.graph for call in calls)
     error = max(errors, default=0.0) if len(actual) == len(expected) else math.inf
     result = Verification(error, tolerance)
     try:
-        return result if result.ok else _explain(result, loaded, calls)
+        return result if result.ok else _explain(result, loaded, graphs)
     except UnsupportedError as reason:
         return replace(result, detail=f"The layer cannot be found: {reason}.")
+
+
+def _compare_with_equal_draws(loaded: Model, calls: list[_Call], tolerance: float) -> Verification:
+    from vkdelegate.pytorch.culprit import prefix_error
+
+    loaded.reset_state()
+    weights = Inspector(loaded).weights
+    try:
+        calls = [without_draws(graph, weights.named_data, inputs) for graph, inputs in calls]
+    except UnsupportedError as reason:
+        raise UnsupportedError(f"{_DRAWS} could be compared, but {reason}.") from reason
+    errors = [
+        prefix_error(
+            graph, weights, Reference(graph, weights.named_data, inputs), inputs, len(graph.nodes)
+        )
+        for graph, inputs in calls
+    ]
+    result = Verification(max(errors), tolerance)
+    if not result.ok:
+        return _explain(result, loaded, calls)
+    return replace(result, detail=f"{_DRAWS} were compared, with the same numbers on both sides.")
 
 
 def _run_eagerly(model: torch.nn.Module | ExportedProgram, args: Any, kwargs: Any) -> Any:
@@ -189,15 +217,14 @@ def _run_eagerly(model: torch.nn.Module | ExportedProgram, args: Any, kwargs: An
                     buffer.copy_(contents)
 
 
-def _explain(result: Verification, loaded: Model, calls: list[WatchedCall]) -> Verification:
+def _explain(result: Verification, loaded: Model, calls: list[_Call]) -> Verification:
     from vkdelegate.pytorch.culprit import find_culprit
 
     loaded.reset_state()
     weights = Inspector(loaded).weights
-    for call in calls:
-        graph = call.delegate.graph
-        reference = Reference(graph, weights.named_data, call.inputs)
-        if found := find_culprit(graph, weights, reference, call.inputs, result.tolerance):
+    for graph, inputs in calls:
+        reference = Reference(graph, weights.named_data, inputs)
+        if found := find_culprit(graph, weights, reference, inputs, result.tolerance):
             break
     else:
         return replace(

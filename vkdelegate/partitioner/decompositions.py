@@ -1,12 +1,9 @@
-"""Decompositions in which a matrix operator checks its own result.
-
-PyTorch's leave that to a call without results, which ExecuTorch cannot lower.
-"""
+"""Our own decompositions, where ExecuTorch would go wrong with PyTorch's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +12,8 @@ aten = torch.ops.aten
 
 
 def _checking(extended: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch leaves a matrix's check to a call without results, which cannot be lowered."""
+
     def decomposition(*arguments: Any, **options: Any) -> Any:
         *results, _ = extended(*arguments, **options, check_errors=True)
         return results[0] if len(results) == 1 else tuple(results)
@@ -27,7 +26,16 @@ def _tensor_inverse(x: torch.Tensor, ind: int = 2) -> Any:
     return torch.linalg.inv(x.reshape(math.prod(after), -1)).reshape(*after, *before)
 
 
+def _empty(shape: Sequence[Any], memory_format: Any = None, **options: Any) -> Any:
+    """ExecuTorch's form of `empty` would hold a dynamic size to the example's."""
+    if all(isinstance(size, int) for size in shape):
+        return NotImplemented
+    zeros = torch.zeros(shape, **options)
+    return zeros.contiguous(memory_format=memory_format or torch.contiguous_format)
+
+
 DECOMPOSITIONS = {
+    aten.empty.memory_format: _empty,
     aten.linalg_tensorinv.default: _tensor_inverse,
     aten.linalg_inv.default: _checking(aten.linalg_inv_ex.default),
     aten.linalg_solve.default: _checking(aten.linalg_solve_ex.default),
