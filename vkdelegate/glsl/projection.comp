@@ -1,33 +1,10 @@
 #version 450
 #pragma variant SUBGROUPS
-// A few rows times a matrix of N by K weights, dense or quantized, which is read once in 16-byte
+// Up to four rows times a matrix of N by K weights, dense or quantized, which is read once in 16-byte
 // chunks. A team computes four columns. The workgroup fetches the rows once, a slab of K at a time.
-//
-// The source is [row, part] by K. Its second part, if any, depends on the MODE:
-//   NORMALIZED    the values by whose root mean square the row is divided
-//   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
-//   CHOSEN        which of several matrices, one below the other, the row takes; each row then has
-//                 workgroups of its own
-//   STANDARDIZED  a layer norm's gain; a third part is its bias
-// The sink is row by N.
 #include "lib/common.glsl"
+#include "projection/operands.glsl"
 
-layout(push_constant) uniform Parameters {
-    uint rows, n, k, pitch;  // the pitch is in chunks
-    float epsilon;
-    uint weights_offset, scales_offset;
-    uint chain[25];
-} p;
-
-INPUT(0, weights)
-INPUT(1, scales)
-
-#include "chain/chain.glsl"
-#include "packed/codes.glsl"
-
-const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3, STANDARDIZED = 4;
-layout(constant_id = 0) const uint MODE = PLAIN;
-layout(constant_id = 1) const uint ROWS = 1;   // at a time; at most four
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
 // Loops over the words of a chunk of codes, which leaves a compiler fewer values to hoard.
 layout(constant_id = 3) const bool BY_WORDS = false;
@@ -37,40 +14,24 @@ Partial combine(Partial a, Partial b) { return a + b; }
 
 #include "lib/team.glsl"
 
-const uint CHUNK = 128 / CODE_BITS, QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : MODE == STANDARDIZED ? 3 : 2;
+const uint QUADS = CHUNK / 4;
 const bool SHARES_SECOND = MODE == NORMALIZED || MODE == BLOCK_SCALED;
 const uint SLAB_CHUNKS = TEAM_SIZE * TURNS, SLAB_QUADS = SLAB_CHUNKS * QUADS;
 const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts
 
 shared vec4 slab[ROWS * SLAB_CHUNKS * PITCH];
 shared float second_parts[SHARES_SECOND ? ROWS * SLAB_CHUNKS * PITCH : 1];
-// Looking a code up takes half the instructions that working it out does.
-shared float e2m1_values[16];
 
 uvec4 chunks[TURNS * 4];
 uvec2 groups[TURNS * 4];  // the bits of each chunk's scale, and its zero or its fifth bits
 vec4 sums[ROWS], products[ROWS], squares;  // products are those of one chunk, before its scale
 vec4 means, inverse_deviations;  // of each row, for a layer norm
 
-uvec2 load_group(uint column, uint chunk) {
-    if (SCALE_GROUP == 0) return floatBitsToUint(vec2(1, 0));
-    const uint chunks_per_group = SCALE_GROUP == 0 ? 1 : SCALE_GROUP / CHUNK;
-    uint index = column * (p.k / CHUNK / chunks_per_group) + chunk / chunks_per_group;
-    if (HAS_ZEROS) return scales_pairs[p.scales_offset / 2 + index];
-    if (HAS_FIFTH_BITS) {
-        uint word = p.scales_offset / 2 + fields_word(index);
-        return split_fields(uvec2(scales_words[word], scales_words[word + 1]), index);
-    }
-    float scale = IS_E2M1 ? float(scales_load_long(p.scales_offset + index).x) : scales_load(p.scales_offset + index);
-    return uvec2(floatBitsToUint(scale), 0);
-}
-
 void fetch_weights(uint first_chunk, uint matrix, uint first_column) {
-    uint start = p.weights_offset / (128 / bits_of(weights_type));
     [[unroll]] for (uint i = 0; i < TURNS * 4; i++) {
         uint column = matrix * p.n + min(first_column + i % 4, p.n - 1);
         uint chunk = min(first_chunk + i / 4 * TEAM_SIZE + team_member(), p.k / CHUNK - 1);
-        chunks[i] = weights_quads[start + column * p.pitch + chunk];
+        chunks[i] = load_chunk(column, chunk);
         groups[i] = load_group(column, chunk);
     }
 }
@@ -109,16 +70,6 @@ void share_slab(uint first_chunk, uint first_row) {
         if (SHARES_SECOND) second_parts[place] = MODE == NORMALIZED ? dot(second, second) : second.x;
     }
     barrier();
-}
-
-vec4 weights_of(uvec4 chunk, uint quad, uvec2 group) {
-    if (CODE_BITS == 32) return uintBitsToFloat(chunk);
-    if (CODE_BITS == 16) return vec4(unpack_pair(chunk[quad * 2 % 4], FORMAT), unpack_pair(chunk[(quad * 2 + 1) % 4], FORMAT));
-    uint word = CODE_BITS == 8 ? chunk[quad % 4] : chunk[quad / 2] >> quad % 2 * 16;
-    if (HAS_FIFTH_BITS) return with_fifth_bits(decode_integers(word, 0), group.y >> 4 * quad);
-    if (!IS_E2M1) return decode_integers(word, uintBitsToFloat(group.y));
-    uvec4 codes = uvec4(word) >> uvec4(0, 4, 8, 12) & 15u;
-    return vec4(e2m1_values[codes.x], e2m1_values[codes.y], e2m1_values[codes.z], e2m1_values[codes.w]);
 }
 
 // The two scales together span more than float32 does, so they are applied in halves.

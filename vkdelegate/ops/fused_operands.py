@@ -14,11 +14,19 @@ from typing import Any, TypeAlias
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.packings import BY_OPERATOR
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import as_expr
+from vkdelegate.ir.expr import Expr, as_expr
 from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.kernels import mxfp4, packed
 from vkdelegate.kernels.operands import multiplies_in_half, stacked
-from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
+from vkdelegate.kernels.projection import (
+    MOST_ROWS,
+    Matrix,
+    Mode,
+    chunk_length,
+    project,
+    repays_a_norm,
+    suits_fragments,
+)
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.packed_weights import CODE_TYPES, Dequantized, as_matrix
@@ -141,39 +149,52 @@ def rms_norm(builder: Builder, x: Tensor, gain: Tensor | None, epsilon: float) -
 
 
 def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origins) -> Tensor | None:
-    """`a @ b` for floats, or None if no origin helps."""
-    if not origins or b.rank != 2:
+    """`a @ b` for floats, or None if it is best left to the plain product."""
+    if b.rank != 2:
         return None
     weights, count = b.transpose(), prod(a.shape[:-1])
     source = dequantized(origins, weights)
-    norm = _normalized(builder, origins, a) if count <= MOST_ROWS else None
     matrix, factors = as_matrix(builder, source) if source else (None, None)
-    if norm and not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
+    if not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
         matrix = Matrix(weights, weights.storage.dtype)
     if matrix is None:
         return None
+    half, is_held = multiplies_in_half(builder, a, b), matrix.codes.storage.place is Place.WEIGHT
+    as_halves = a if half and is_held and suits_fragments(builder.target, count, matrix) else None
+    takes_norm = (
+        count <= MOST_ROWS if as_halves is None else repays_a_norm(builder.target, count, matrix)
+    )
+    norm = _normalized(builder, origins, a) if takes_norm else None
+    if not norm and not source and as_halves is None:
+        return None
 
     shape = (count, a.shape[-1])
-    if norm:
+    if norm or as_halves is not None:
         result = builder.empty((count, b.shape[1]), DType.FLOAT32)
-        x = builder.reshape(norm.x, shape).unsqueeze(1)
-        if norm.centred:
-            gain = as_expr(1.0) if norm.gain is None else norm.gain
-            bias = as_expr(0.0) if norm.bias is None else norm.bias
-            project(builder, x, matrix, result, Mode.STANDARDIZED, gain, bias, epsilon=norm.epsilon)
-        else:
-            rows = x if norm.gain is None else x * norm.gain
-            project(builder, rows, matrix, result, Mode.NORMALIZED, x, epsilon=norm.epsilon)
+        mode, (rows, *later) = _parts(builder, a, norm)
+        epsilon = norm.epsilon if norm else 0.0
+        project(builder, rows, matrix, result, mode, *later, epsilon=epsilon, as_halves=as_halves)
     elif matrix.format is DType.FLOAT4_E2M1:
         result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix, DType.FLOAT32)
     else:
-        half = multiplies_in_half(builder, a, b)
         result = packed.multiply(builder, builder.reshape(a, shape), matrix, half)
     if source and source.scales is None:
         builder.created.remove(result.storage)  # sums of bare codes are too large for float16
     if factors is not None:
         result = builder.compute(result * factors, DType.FLOAT32)
     return builder.reshape(result, (*a.shape[:-1], b.shape[1]))
+
+
+def _parts(builder: Builder, rows: Tensor, norm: Normalized | None) -> tuple[Mode, list[Expr]]:
+    """What `project` fetches in the place of these rows."""
+    width = rows.shape[-1]
+    x = builder.reshape(norm.x if norm else rows, (rows.numel // width, 1, width))
+    if norm is None:
+        return Mode.PLAIN, [x]
+    if not norm.centred:
+        return Mode.NORMALIZED, [x if norm.gain is None else x * norm.gain, x]
+    gain = as_expr(1.0) if norm.gain is None else norm.gain
+    return Mode.STANDARDIZED, [x, gain, as_expr(0.0) if norm.bias is None else norm.bias]
 
 
 def dequantized(origins: Origins, matrix: Tensor) -> Dequantized | None:

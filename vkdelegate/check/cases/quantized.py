@@ -61,6 +61,11 @@ def quantized_projections(s: Sketch) -> None:
     quantized_linear(s, 3, DType.INT8, with_zeros=True)
 
 
+@case(half=True, tuning={"least_fragment_rows": 5})
+def projections_of_a_batch(s: Sketch) -> None:
+    quantized_linear(s, 7, DType.INT4)
+
+
 @case(tuning={"splits": (1,)})
 @case(tuning={"splits": (1,), "most_unrolled_depth": 8}, half=True)
 def int5_products(s: Sketch) -> None:
