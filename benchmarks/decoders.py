@@ -26,6 +26,7 @@ class Decoder:
     quantize: str | None = None
     precision: str = "fp16"
     matrix_units: bool = True
+    conversations: int = 1  # with more, it is those together that are timed
     # In tokens. Decoding is timed after the short prompt, and after the long one.
     short_prompt: int = 32
     long_prompt: int = 8192
@@ -64,6 +65,8 @@ DECODERS = {
     "smollm2": Decoder("SmolLM2-135M, fp16", 30, 576, 1536, 9, 3, 49152),
     "llama": _LLAMA,
     "llama-int4": _LLAMA_INT4,
+    "llama-together": replace(_LLAMA, conversations=8, long_prompt=512),
+    "llama-int4-together": replace(_LLAMA_INT4, conversations=8, long_prompt=512),
     "llama-portable": replace(
         _LLAMA_INT4, name="The same, with matrix units off", precision="fast", matrix_units=False
     ),

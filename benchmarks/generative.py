@@ -11,7 +11,7 @@ import os
 import sys
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
-from itertools import islice, pairwise
+from itertools import cycle, pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from time import perf_counter
@@ -38,13 +38,12 @@ def _checked_lengths(decoder: Decoder) -> list[int]:
     return [each + step for each in (decoder.short_prompt, decoder.long_prompt) for step in (0, 1)]
 
 
-def prepare(decoder: Decoder, stem: Path) -> None:
-    torch.set_num_threads(4)
+def prepare(decoder: Decoder, stem: Path, threads: int) -> None:
+    torch.set_num_threads(threads)
     model, start = decoder.build(), perf_counter()
-    options = {"context": decoder.context, "precision": decoder.precision}
-    vkdelegate.export_causal_lm(
-        model, stem.with_suffix(".pte"), quantize=decoder.quantize, **options
-    )  # type: ignore[arg-type]
+    names = "context", "precision", "quantize", "conversations"
+    options = {name: getattr(decoder, name) for name in names}
+    vkdelegate.export_causal_lm(model, stem.with_suffix(".pte"), **options)
     seconds = perf_counter() - start
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device)
@@ -71,28 +70,41 @@ def check(decoder: Decoder, model: vkdelegate.Model, arrays: Any) -> float:
     return require_close(decoder.name, found, arrays["logits"], _TOLERANCES[decoder.precision])
 
 
-def decoding_rate(model: vkdelegate.Model, prompt: Any, count: int, **sampling: Any) -> float:
+def check_together(decoder: Decoder, model: vkdelegate.Model, arrays: Any) -> float:
+    """One step of all the conversations, of which every other has read the long prompt."""
+    tokens, slots = arrays["tokens"][0], np.arange(decoder.conversations)
+    starts = np.where(slots % 2, decoder.long_prompt, decoder.short_prompt)
+    for slot, start in zip(slots, starts):
+        model(tokens[None, :start], np.array([0]), np.array([slot]))
+    model(tokens[starts, None], starts, slots)
+    found, expected = model.method("logits")(slots), arrays["logits"][1 + slots % 2 * 2]
+    return require_close(decoder.name, list(found), expected, _TOLERANCES[decoder.precision])
+
+
+def decoding_rate(model: vkdelegate.Model, prompts: Any, count: int, **sampling: Any) -> float:
+    """Of all the prompts' answers together."""
+
     def seconds() -> float:
-        answer = vkdelegate.generate(model, prompt, count + 1, **sampling)
-        next(answer)
+        steps = zip(*(vkdelegate.generate(model, each, count + 1, **sampling) for each in prompts))
+        next(steps)
         start = perf_counter()
-        list(islice(answer, count))
+        assert len(list(steps)) == count
         return perf_counter() - start
 
     seconds()
-    return count / float(np.median([seconds() for _ in range(_ANSWERS)]))
+    return len(prompts) * count / float(np.median([seconds() for _ in range(_ANSWERS)]))
 
 
-def print_profile(model: vkdelegate.Model, tokens: Any, start: int) -> None:
+def print_profile(model: vkdelegate.Model, tokens: Any, start: int, *slots: Any) -> None:
     """The time of each dispatch of one call when it runs alone, by kernel and size."""
     with Inspector(model).watching() as calls:
-        model(tokens, np.array([start]))
+        model(tokens, np.full(len(tokens), start), *slots)
     (call,) = calls
     times = defaultdict(list)
     for node, (_, seconds) in zip(call.compute_graph().nodes, call.profile(), strict=True):
         sizes = [f"{info.name}={info.value}" for info in node.step.push if info.name in ("n", "k")]
         times[" ".join([node.kernel, *sizes])].append(seconds * 1e6)
-    print(f" {tokens.shape[1]} tokens after {start}:")
+    print(f" {tokens.size} tokens after {start}:")
     for kernel, each in sorted(times.items(), key=lambda item: -sum(item[1])):
         print(f"  {sum(each):9.1f} us = {len(each):3} x {np.mean(each):7.1f}  {kernel}")
 
@@ -104,7 +116,8 @@ def measure(decoder: Decoder, stem: Path, with_profile: bool) -> results.Row:
     features = {} if decoder.matrix_units else {"VKDELEGATE_FEATURES": "portable"}
     with patch.dict(os.environ, features), vkdelegate.load(stem.with_suffix(".pte")) as model:
         row = {"name": decoder.name, "device": model.device, "error": check(decoder, model, arrays)}
-        reading = median_milliseconds(lambda: next(vkdelegate.generate(model, long, 1)))
+        unlike = cycle([long, long[:, ::-1]])  # or the cache would hold the prompt already
+        reading = median_milliseconds(lambda: next(vkdelegate.generate(model, next(unlike), 1)))
         rates = {
             "prompt": decoder.long_prompt * 1e3 / reading,
             "decode": decoding_rate(model, short, decoder.answer),
@@ -115,6 +128,21 @@ def measure(decoder: Decoder, stem: Path, with_profile: bool) -> results.Row:
             print_profile(model, short[:, :1], decoder.short_prompt)
             print_profile(model, long[:, :512], decoder.long_prompt // 2)
     return row | {"export_seconds": float(arrays["export_seconds"]), "vkdelegate": rates}
+
+
+def measure_together(decoder: Decoder, stem: Path, with_profile: bool) -> results.Row:
+    """One conversation, and then all that the same file holds, each at its own position."""
+    arrays, slots = np.load(stem.with_suffix(".npz")), np.arange(decoder.conversations)
+    prompts = [arrays["tokens"][0, slot : decoder.short_prompt + 2 * slot] for slot in slots]
+    with vkdelegate.load(stem.with_suffix(".pte")) as model:
+        row = {"name": decoder.name, "device": model.device, "conversations": len(slots)}
+        row["error"] = check_together(decoder, model, arrays)
+        row["alone"] = decoding_rate(model, prompts[:1], decoder.answer)
+        row["together"] = decoding_rate(model, prompts, decoder.answer)
+        row["sampled"] = decoding_rate(model, prompts, decoder.answer, **_SAMPLING)
+        if with_profile:
+            print_profile(model, slots[:, None], decoder.short_prompt, slots)
+    return row
 
 
 def measure_peers(decoder: Decoder, stem: Path) -> results.Row:
@@ -146,23 +174,27 @@ def main() -> None:
     if options.phase == "prepare":
         options.folder.mkdir(parents=True, exist_ok=True)
         with ProcessPoolExecutor(max((os.cpu_count() or 1) // 2, 1), get_context("spawn")) as pool:
-            jobs = [pool.submit(prepare, each, stem) for stem, each in chosen.items()]
+            threads = max((os.cpu_count() or 1) // len(chosen), 4)
+            jobs = [pool.submit(prepare, each, stem, threads) for stem, each in chosen.items()]
             if options.peers and decoder_peers.has_llama_cpp():
                 for stem, each in chosen.items():
-                    decoder_peers.write_gguf(each, stem.with_suffix(".gguf"))
+                    if each.conversations == 1:
+                        decoder_peers.write_gguf(each, stem.with_suffix(".gguf"))
             for job in jobs:
                 job.result()
         return
-    rows = []
+    sections: dict[str, list[results.Row]] = defaultdict(list)
     for stem, decoder in chosen.items():
+        is_one = decoder.conversations == 1
+        rows = sections[section := "language" if is_one else "conversations"]
         try:
-            rows.append(measure(decoder, stem, options.profile))
-            rows[-1] |= measure_peers(decoder, stem) if options.peers else {}
+            rows.append((measure if is_one else measure_together)(decoder, stem, options.profile))
+            rows[-1] |= measure_peers(decoder, stem) if options.peers and is_one else {}
             print(rows[-1], flush=True)
         except (SystemExit, OSError, RuntimeError, vkdelegate.Error) as failure:
             print(f"{decoder.name} failed: {failure}", file=sys.stderr)
-        results.save(options.json, "language", rows)
-    if len(rows) < len(chosen):
+        results.save(options.json, section, rows)
+    if sum(map(len, sections.values())) < len(chosen):
         raise SystemExit("Some models failed.")
 
 
