@@ -3,13 +3,11 @@
 import pytest
 import torch
 import transformers
-from exporting import Wrap
 
 import vkdelegate
 
 NAME = "google/flan-t5-small"
 MOST_TOKENS = 40
-GREEDY = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 PROMPTS = [
     "translate English to German: How old are you?",
     "translate English to German: The house is wonderful, and the garden behind it is very large.",
@@ -19,32 +17,17 @@ PROMPTS = [
 ]
 
 
-def next_scores(self, prompt, answer):
-    return self.t5(input_ids=prompt, decoder_input_ids=answer, use_cache=False).logits[:, -1]
-
-
 def test_flan_t5_translates_in_fp16_with_no_option():
-    """Every token is transformers' own, unless two scores are too close for half to tell apart."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    t5 = transformers.T5ForConditionalGeneration.from_pretrained(NAME, dtype=torch.float32).eval()
-    prompts = [tokenizer(text, return_tensors="pt").input_ids for text in PROMPTS]
-    start = t5.config.decoder_start_token_id
-    sizes = tuple({1: torch.export.Dim(name, min=1, max=64)} for name in ("prompt", "answer"))
-    example = prompts[0], torch.tensor([[start, *prompts[0][0, :2]]])
+    t5 = transformers.AutoModelForSeq2SeqLM.from_pretrained(NAME, dtype=torch.float32)
     with pytest.warns(UserWarning, match="_keep_in_fp32_modules asks: wo"):
-        data = vkdelegate.export(
-            Wrap(next_scores, t5=t5), example, dynamic_shapes=(sizes,), precision="fp16"
-        )
+        data = vkdelegate.export_seq2seq_lm(t5, context=64, precision="fp16")
 
+    start, stop = [t5.config.decoder_start_token_id], tokenizer.eos_token_id
     with vkdelegate.load(data) as ours:
-        for prompt in prompts:
-            expected = t5.generate(prompt, max_new_tokens=MOST_TOKENS, **GREEDY)
-            answer = [start]
-            for token, (scores,) in zip(expected.sequences[0, 1:].tolist(), expected.logits):
-                found = int(ours(prompt, torch.tensor([answer])).argmax())
-                if found != token:
-                    gap = scores[token] - scores[found]
-                    assert gap < scores[token].abs() * torch.finfo(torch.float16).eps
-                    print(f"a tie, {gap:.4f} apart: {tokenizer.decode([token, found])}")
-                answer.append(token)
-            print(tokenizer.decode(answer, skip_special_tokens=True))
+        for prompt in PROMPTS:
+            inputs = tokenizer(prompt, return_tensors="pt")
+            expected = t5.generate(**inputs, max_new_tokens=MOST_TOKENS)[0]
+            answer = list(vkdelegate.generate(ours, start, MOST_TOKENS, inputs=inputs, stop=stop))
+            assert tokenizer.decode(answer) == tokenizer.decode(expected[1:-1])
+            print(tokenizer.decode(answer))

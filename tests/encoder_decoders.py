@@ -10,7 +10,7 @@ WORDS = {"vocab_size": 120, "pad_token_id": 1, "eos_token_id": 2, "decoder_start
 BART = WORDS | {"d_model": 32, "encoder_layers": 1, "decoder_layers": 2, "init_std": 0.3}
 BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "bos_token_id": 0}
 BART |= {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "max_position_embeddings": 64}
-T5 = WORDS | {"d_model": 32, "d_kv": 8, "num_heads": 3, "d_ff": 48, "num_layers": 2}
+T5 = WORDS | {"d_model": 32, "d_kv": 8, "num_heads": 3, "d_ff": 48, "num_layers": 1}
 T5 |= {"num_decoder_layers": 2, "initializer_factor": 2.0}
 T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
 WHISPER = BART | {"num_mel_bins": 16, "max_source_positions": 20, "max_target_positions": 64}
@@ -28,17 +28,18 @@ def seeded(config, **settings):
     for parameter in model.parameters():
         if parameter.dim() == 1:  # gains of 1 and biases of 0 would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.generation_config.update(**settings)
+    vars(model.generation_config).update(settings)
     return model.eval()
 
 
-def assert_answers_like(model, loaded, inputs, prompt, count, tolerance=1e-4):
+def assert_answers_like(model, loaded, inputs, prompt, count, tolerance=1e-4, use_cache=True):
     """Compares the scores of each step too. Returns the tokens."""
     expected = transformers.GenerationMixin.generate(
         model,
         **inputs,
         decoder_input_ids=torch.tensor([prompt]),
         max_new_tokens=count,
+        use_cache=use_cache,
         output_scores=True,
         return_dict_in_generate=True,
     )

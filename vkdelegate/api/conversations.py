@@ -25,6 +25,8 @@ from vkdelegate.kernels.sampler import Settings, set_uniform
 # that fall out of step still share theirs, and an answer that nobody reads soon costs nothing.
 _MOST_AHEAD = 4
 
+Edit = Callable[[NDArray[Any], list[int]], NDArray[Any]]  # new logits, from them and the text
+
 _shared: WeakKeyDictionary[object, Conversations] = WeakKeyDictionary()
 
 
@@ -39,6 +41,7 @@ class Answer:
     seed: int | None
     begin: Callable[[], None]  # what the model must be told before the prompt
     has_inputs: bool  # its cache then depends on more than its tokens
+    edit: Edit | None = None  # on the host, before each token is chosen
     # For its reader: tokens, and at last None or what to raise.
     ready: deque[int | InputError | None] = field(default_factory=deque)
     slot: Slot | None = None
@@ -169,7 +172,8 @@ class Conversations:
         slots, answers = list(batch), batch.values()
         starts = [len(slot.tokens) for slot in slots]
         arguments = self._arguments([each.tokens[-1:] for each in answers], starts, slots)
-        if not all(each.is_greedy for each in answers) and self._sampler_of(model).can_step:
+        samples = not any(each.edit for each in answers) and not all(a.is_greedy for a in answers)
+        if samples and self._sampler_of(model).can_step:
             tokens = self._sampler_of(model).step(arguments, [each.words for each in answers])
         else:
             rows = zip(answers, slots, self._forward.call(arguments, {}).tolist())
@@ -188,8 +192,9 @@ class Conversations:
         self, model: Model, answer: Answer, slot: Slot, likeliest: int, is_first: bool
     ) -> int:
         """The token after all that the slot has read, or -1."""
-        if not answer.is_greedy:
+        if answer.edit or not answer.is_greedy:
             logits = self._logits_of(slot)
+            logits = answer.edit(logits, answer.tokens) if answer.edit else logits
             return self._sampler_of(model).draw(logits, answer.tokens, slot.number, answer.words)
         # Without a finite best score, `forward` gives -1. In files of release 0.1.0 it gives the
         # first NaN's place: 0 if they have spread, and from the first step if a weight is one.

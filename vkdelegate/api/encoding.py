@@ -43,6 +43,12 @@ def encoder_call(model: Model, inputs: Any) -> Callable[[], object] | None:
     raise InputError(f"This model's `inputs` must hold {choices}, but they hold {list(given)}.")
 
 
+def expect(model: Model, begin: int, end: int) -> None:
+    """Says which positions the answer is to fill, if some tokens are forced or barred by those."""
+    if "expect" in model.methods:
+        model.method("expect")(np.array([begin, end], np.int64))
+
+
 def window_features(model: Model, waveform: Any) -> Any:
     """Whisper's features of one window of sound, which is filled up with silence."""
     front_end = model.method(FEATURES)

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from vkdelegate.api import media
 from vkdelegate.api.conversations import Answer, conversations_of
-from vkdelegate.api.encoding import encoder_call
+from vkdelegate.api.encoding import encoder_call, expect
 from vkdelegate.api.model import Model
 from vkdelegate.errors import InputError, only_our_errors
 from vkdelegate.kernels.sampler import Settings
@@ -61,9 +60,7 @@ def generate(
     tokens, stops = _prompt_tokens(prompt), _stop_tokens(stop)
     if not isinstance(max_tokens, Integral) or max_tokens < 0:
         raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
-    settings = _settings(temperature, top_k, top_p, min_p, repetition_penalty)
-    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
-        raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
+    settings = checked_settings(temperature, top_k, top_p, min_p, repetition_penalty, seed)
     if media.FILE in model.files:
         begin = media.media_call(model, inputs, tokens, conversations.context)
     else:
@@ -81,15 +78,20 @@ def _beginning(model: Model, inputs: Any, length: int, max_tokens: int) -> Calla
     def begin() -> None:
         if encode:
             encode()
-        if "expect" in model.methods:  # some tokens are forced or barred first or last
-            model.method("expect")(np.array([length, length + max_tokens], np.int64))
+        expect(model, length, length + max_tokens)
 
     return begin
 
 
-def _settings(
-    temperature: float, top_k: int | None, top_p: float, min_p: float | None, penalty: float
+def checked_settings(
+    temperature: float = 0.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    seed: int | None = None,
 ) -> Settings:
+    penalty = repetition_penalty
     top_k, min_p = 0 if top_k is None else top_k, 0.0 if min_p is None else min_p
     if not isinstance(temperature, Real) or not 0 <= temperature <= sys.float_info.max:
         raise InputError(f"temperature must be a number of at least 0, not {temperature!r}.")
@@ -101,6 +103,8 @@ def _settings(
         raise InputError(f"min_p must be from 0 to 1, not {min_p!r}.")
     if not isinstance(penalty, Real) or not 0 < penalty <= sys.float_info.max:
         raise InputError(f"repetition_penalty must be a number above 0, not {penalty!r}.")
+    if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+        raise InputError(f"seed must be an integer of at least 0, not {seed!r}.")
     return Settings(float(temperature), int(top_k), float(top_p), float(min_p), float(penalty))
 
 

@@ -159,7 +159,7 @@ def _check_config(model: Any, context: int) -> None:
     if not isinstance(model, torch.nn.Module) or config is None or not has_head:
         raise ExportError("export_causal_lm takes a model from transformers' AutoModelForCausalLM.")
     if config.is_encoder_decoder:
-        raise unsupported("it has an encoder")
+        raise ExportError("This model has an encoder. Export it with export_seq2seq_lm.")
     config = config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise unsupported(f"it has layers of the types {sorted(others)}")

@@ -41,6 +41,11 @@ def example_tokens(model: Any, length: int) -> Tensor:
     return tokens
 
 
+def affordable_tokens(model: Any) -> Tensor:
+    affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
+    return example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
+
+
 def cache_layout(model: Any, context: int, original: Any = None) -> CacheLayout:
     """Refuses a model that a cache of this length would make differ from the `original`."""
     try:
@@ -87,8 +92,7 @@ class _Trial:
         self._model, self._original = model, original
         self._longest = context  # lowered by each finding
         self._reason = ""  # for the latest one
-        affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
-        self._tokens = example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
+        self._tokens = affordable_tokens(model)
 
     def run(self) -> CacheLayout:
         logits, layers, memories = self._observe([0, 1], masks=True)

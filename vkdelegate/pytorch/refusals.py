@@ -36,6 +36,10 @@ _CAUSES = {
     ("expected compiled_fn to be GraphModule",): (
         "it changes one of several buffers that share memory. Give each its own, with clone()."
     ),
+    ("EncoderDecoderCache",): (
+        "it returns the cache of an encoder-decoder model. To generate with it, use "
+        "vkdelegate.export_seq2seq_lm. For one pass, give it use_cache=False."
+    ),
     ("when training",): "it is in train mode. Call eval() on it.",
 }
 

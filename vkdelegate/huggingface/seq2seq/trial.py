@@ -19,13 +19,7 @@ from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.seq2seq.adapting import AdaptedModel
 from vkdelegate.huggingface.seq2seq.methods import Call, Layout, Seq2Seq
 from vkdelegate.huggingface.seq2seq.sources import Source
-from vkdelegate.huggingface.trial import (
-    _FEWEST_TOKENS,
-    _MOST_TOKENS,
-    _MOST_WORK,
-    example_tokens,
-    window_of,
-)
+from vkdelegate.huggingface.trial import affordable_tokens, is_close, window_of
 
 _QUERIES, _STATES = 2, 3  # unlike, so that a layer's keys show what it attends to
 _PADDING = 5
@@ -50,16 +44,6 @@ def adapt(
         tokens[0, 0] = start
         _compare(Seq2Seq(adapted, layout, context), original, source, inputs, encoded, tokens)
     return adapted, layout
-
-
-def affordable_tokens(model: Any) -> Tensor:
-    affordable = _MOST_WORK // sum(weight.numel() for weight in model.parameters())
-    return example_tokens(model, min(max(affordable, _FEWEST_TOKENS), _MOST_TOKENS))
-
-
-def is_near(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    tolerance = 1e-3 if dtype == torch.float32 else 1e-1
-    return bool((logits - expected).norm() <= tolerance * expected.norm())
 
 
 @contextmanager
@@ -152,7 +136,7 @@ def _compare(
     for known, wanted in ((0, length - 1), (length - 1, length)):
         for first, end in parts(known, wanted, None):
             ours(tokens[:, first:end], torch.tensor([first]))
-    if not is_near(ours.logits, expected, model.dtype):
+    if not is_close(model, ours.logits, expected):
         raise unsupported(
             "its logits change when its input is padded, or its decoder remembers or counts "
             "something apart from its attention"
