@@ -100,6 +100,18 @@ def decoder_block(net: Network, tokens: int, width: int, head: int, bits: int) -
     net.returns(result, 1, tokens, width)
 
 
+def cached_attention(net: Network, tokens: int, head: int) -> None:
+    """With capped scores, sinks, a bias and slots."""
+    operands = [net.given(2, heads, tokens, head) for heads in (16, 4, 4)]
+    cache, (start, slots) = net.cache(8, 4, 2, 2048, head), [net.given(2, dtype=DType.INT64)] * 2
+    extras = head**-0.5, 1024, 50.0, net.held(16), net.held(16, 129), slots
+    stored, mixed = net.call_for_many(
+        "vkdelegate.attend", *operands, cache, start, *extras, gives=2 * _FLOAT
+    )
+    net.graph.updates.append((cache.index, stored.index))
+    net.returns(mixed, 2, tokens, 16, head)
+
+
 def bottleneck(net: Network, batch: int, channels: int, side: int) -> None:
     x = net.call("aten.relu", net.given(batch, 4 * channels, side, side))
     y = net.call("aten.relu", net.convolve(x, channels, 4 * channels, 1))
@@ -207,6 +219,10 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     ),
     "Llama-1B int4 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=4), _HALF),
     "Llama-1B int4 draft": (partial(decoder_block, tokens=4, width=2048, head=64, bits=4), _HALF),
+    "Llama-1B int4 batch": (partial(decoder_block, tokens=8, width=2048, head=64, bits=4), _HALF),
+    "Llama-1B batch": (partial(decoder_block, tokens=16, width=2048, head=64, bits=0), _HALF),
+    "biased prompt": (partial(cached_attention, tokens=256, head=64), _HALF),
+    "biased token": (partial(cached_attention, tokens=1, head=128), _HALF),
     "Llama-1B token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=0), _HALF),
     "Llama-8B int8 prompt": (
         partial(decoder_block, tokens=64, width=4096, head=128, bits=8),

@@ -97,7 +97,7 @@ def test_a_product_reads_a_source_whose_runs_are_no_multiple_of_four(matrix_unit
 
 def test_a_product_leaves_a_transposition_to_a_pass_of_its_own(matrix_units):
     head = nn.Sequential(nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32 * 36, 16))
-    kernels = check(lambda x: head(x.permute(0, 3, 1, 2)), channels_last(8, 32, 12, 12), half=True)
+    kernels = check(lambda x: head(x.permute(0, 3, 1, 2)), channels_last(17, 32, 12, 12), half=True)
     assert not any(".sourced" in kernel for kernel in kernels)
 
 
