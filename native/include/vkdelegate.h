@@ -55,6 +55,8 @@ typedef enum vkd_dtype {
   VKD_FLOAT16 = 5,
   VKD_FLOAT32 = 6,
   VKD_FLOAT64 = 7,
+  VKD_COMPLEX64 = 9, /* the real part, and then the imaginary one */
+  VKD_COMPLEX128 = 10,
   VKD_BOOL = 11, /* a byte each; any but 0 is true */
   VKD_BFLOAT16 = 15
 } vkd_dtype;

@@ -105,10 +105,12 @@ double from_float16(uint16_t bits) {
   return sign * (exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24));
 }
 
-// Of any type but int64.
+// Of any type but int64. A complex number counts as two.
 double element(const vkd_tensor& tensor, size_t index) {
   switch (tensor.dtype) {
+    case VKD_COMPLEX128:
     case VKD_FLOAT64: return load<double>(tensor.data, index);
+    case VKD_COMPLEX64:
     case VKD_FLOAT32: return load<float>(tensor.data, index);
     case VKD_FLOAT16: return from_float16(load<uint16_t>(tensor.data, index));
     case VKD_BFLOAT16: {
@@ -175,7 +177,12 @@ std::string preview(const vkd_tensor& tensor) {
     }
     std::array<char, 32> digits{};
     const int precision = tensor.dtype == VKD_INT32 ? 10 : 5;
-    std::snprintf(digits.data(), digits.size(), "%.*g", precision, element(tensor, at));
+    if (tensor.dtype == VKD_COMPLEX64 || tensor.dtype == VKD_COMPLEX128) {
+      std::snprintf(digits.data(), digits.size(), "%.5g%+.5gj", element(tensor, 2 * at),
+                    element(tensor, 2 * at + 1));
+    } else {
+      std::snprintf(digits.data(), digits.size(), "%.*g", precision, element(tensor, at));
+    }
     shown.emplace_back(digits.data());
   }
   if (element_count(tensor) > kShownElements) shown.emplace_back("...");

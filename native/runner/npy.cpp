@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view kNpyMagic = "\x93NUMPY";
 constexpr size_t kNpyLengthAt = 8;
-constexpr std::array<std::pair<vkd_dtype, std::string_view>, 9> kNpyCodes = {{
+constexpr std::array<std::pair<vkd_dtype, std::string_view>, 11> kNpyCodes = {{
     {VKD_UINT8, "'|u1'"},
     {VKD_INT8, "'|i1'"},
     {VKD_INT16, "'<i2'"},
@@ -22,6 +22,8 @@ constexpr std::array<std::pair<vkd_dtype, std::string_view>, 9> kNpyCodes = {{
     {VKD_FLOAT16, "'<f2'"},
     {VKD_FLOAT32, "'<f4'"},
     {VKD_FLOAT64, "'<f8'"},
+    {VKD_COMPLEX64, "'<c8'"},
+    {VKD_COMPLEX128, "'<c16'"},
     {VKD_BOOL, "'|b1'"},
 }};
 

@@ -124,7 +124,7 @@ def test_load_keeps_and_resets_state_on_both_sides():
         model.reset_state()
 
 
-def test_float64_stays_on_the_cpu():
+def test_float64_keeps_its_digits():
     eager = module(lambda self, x, y: (x * 2, y + 1e-12))
     x, y = ramp(3), ramp(3).double()
     results = vkdelegate.load(program(eager, x, y))(x.numpy(), y.numpy())

@@ -171,7 +171,10 @@ class Mixed(torch.nn.Module):
 def test_the_backend_works_beside_xnnpack_and_cpu_kernels(run, tmp_path):
     torch.manual_seed(0)
     model, zeros = Mixed().eval(), torch.zeros(1, 3, 1, 5)
-    partitioners = [vkdelegate.VulkanPartitioner(native=["baseline"]), XnnpackPartitioner()]
+    partitioners = [
+        vkdelegate.VulkanPartitioner(native=["baseline"], float64="cpu"),
+        XnnpackPartitioner(),
+    ]
     lowered = to_edge_transform_and_lower(
         torch.export.export(model, (zeros,)), partitioner=partitioners[::-1]
     ).to_executorch()

@@ -15,7 +15,9 @@ from vkdelegate.ir.tensor import Storage, Tensor
 from vkdelegate.ops.promotion import result_type
 
 INF, NAN = math.inf, math.nan
-DTYPES = [getattr(torch, str(dtype)) for dtype in DType if dtype.bits >= 8]
+DTYPES = [
+    getattr(torch, str(dtype)) for dtype in DType if dtype.bits >= 8 and not dtype.is_composite
+]
 SPECIAL = [0.0, -0.0, INF, -INF, NAN, -NAN, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2.5, -13.5, 20, -100]
 LONGS = [
     0,

@@ -1,12 +1,60 @@
-"""Complex values between real inputs and real results do not keep a model from the GPU."""
+"""Models with complex numbers and Fourier transforms are one delegate."""
 
+import numpy as np
 import pytest
 import torch
 from exporting import Exported, Wrap, assert_matches, export
 from harness import rand
+from torch import nn
+from torch.export import Dim
 
 import vkdelegate
-from vkdelegate.partitioner.complex_numbers import split_complex
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.complex64)
+
+
+def log_mel():
+    def forward(self, wave):
+        spectrum = torch.stft(wave, 40, 16, window=torch.hann_window(40), return_complex=True)
+        return (self.bank(spectrum.abs().square().mT).abs() + 0.1).log()
+
+    return Wrap(forward, bank=nn.Linear(21, 8, bias=False))
+
+
+def masked_spectrum():
+    def forward(self, wave):
+        window = torch.hann_window(40)
+        spectrum = torch.stft(wave, 40, 16, window=window, return_complex=True)
+        return torch.istft(spectrum * self.mask(spectrum.abs()).sigmoid(), 40, 16, window=window)
+
+    return Wrap(forward, mask=nn.Conv1d(21, 21, 1))
+
+
+def test_a_log_mel_keeps_float32_under_fp16():
+    model, wave = log_mel(), torch.sin(torch.arange(320.0))[None] * 30 + rand(1, 320) / 100
+    exported = export(model, wave, precision="fp16")
+    assert not any(node.half for node in exported.graph.nodes)
+    assert_matches(exported, model, (wave,), tolerance=1e-3)
+
+
+def test_a_masked_spectrum_of_any_length_on_any_device(baseline):
+    model, sizes = masked_spectrum(), (({1: Dim("samples", min=64, max=999)},),)
+    exported = export(model, rand(1, 320), dynamic_shapes=sizes)
+    assert exported.graph
+    assert_matches(exported, model, (rand(1, 203),))
+
+
+def test_frames_of_odd_length_and_the_frequencies_of_a_dynamic_one():
+    def forward(self, z):
+        frames = z.shape[1]
+        scaled = z * torch.fft.fftfreq(frames, 0.5) + torch.fft.rfftfreq(2 * frames - 1)
+        return torch.istft(scaled, 5, 2, window=torch.hamming_window(5))
+
+    model = Wrap(forward)
+    exported = export(model, noise(3, 6), dynamic_shapes=(({1: Dim.DYNAMIC},),))
+    assert_matches(exported, model, (noise(3, 9),))
 
 
 def test_a_rotary_embedding_with_a_complex_table():
@@ -17,44 +65,47 @@ def test_a_rotary_embedding_with_a_complex_table():
         turns = table.to(x.device)[: pairs.shape[2]].view(1, 1, -1, 4)
         return torch.view_as_real(pairs * turns).transpose(1, 2).flatten(2)
 
-    model, sizes = Wrap(rotate), (({1: torch.export.Dim("length", max=15)},),)
-    program = torch.export.export(model, (rand(2, 5, 3, 8),), dynamic_shapes=sizes)
-    exported = Exported(vkdelegate.export(program))
+    model, sizes = Wrap(rotate), (({1: Dim("length", max=15)},),)
+    exported = export(model, rand(2, 5, 3, 8), dynamic_shapes=sizes)
     assert exported.graph
     assert_matches(exported, model, (rand(2, 9, 3, 8),), (rand(2, 2, 3, 8),))
-    assert [tensor.dtype for tensor in program.constants.values()] == [torch.complex64]
 
 
-def test_every_form():
-    def network(self, x, angle, rows):
-        made = torch.complex(x, angle) - torch.polar(x[0], angle) * self.gain
-        moved = torch.cat([made.T, -made.T[rows]])[1:].unsqueeze(0).expand(2, -1, -1)[1].clone()
-        scaled = 0.5 * moved + x[:, 0] * moved * moved
-        return scaled.real, scaled.imag, torch.view_as_real(made)
+@pytest.fixture(scope="module")
+def accumulator():
+    def forward(self, z):
+        self.total.add_(z.conj() * self.gain + (2 - 1j))
+        return self.total * 1j, z.conj().imag, torch.full((2,), 3j) + z[0]
 
-    model = Wrap(network, gain=torch.nn.Parameter(torch.randn(4, dtype=torch.complex64)))
-    inputs = rand(3, 4), rand(3, 4), torch.tensor([3, 0])
-    exported = export(model, *inputs)
-    assert exported.graph
-    assert_matches(exported, model, inputs)
+    model = Wrap(forward, gain=nn.Parameter(noise(3)), total=torch.zeros(3, dtype=torch.complex64))
+    return model, vkdelegate.export(model, noise(3))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda z, x: z * 2,
-        lambda z, x: (z * 1j).real,
-        lambda z, x: (z + x).imag,
-        lambda z, x: z.conj().imag,
-        lambda z, x: (z * z).exp().real,
-        lambda z, x: (z * x.double()).real,
-        lambda z, x: torch.cat([z, x]).imag,
-        lambda z, x: torch.complex(x, x[:1]).imag,
-    ],
-)
-def test_other_forms_are_left_as_they_are(function):
-    model = Wrap(lambda self, x: function(torch.polar(x, x), x))
-    program = torch.export.export(model, (rand(3),)).run_decompositions()
-    before = str(program.graph)
-    split_complex(program)
-    assert str(program.graph) == before
+def test_inputs_weights_state_numbers_and_results(accumulator):
+    model, data = accumulator
+    assert Exported(data).graph
+    assert_matches(Exported(data), model, (noise(3),), (noise(3),))
+
+
+def test_arrays_and_device_tensors(accumulator):
+    z = np.array([1 + 2j, 3j, -4])
+    with vkdelegate.load(accumulator[1]) as loaded:
+        expected = np.full(2, 1 + 5j, np.complex64)
+        np.testing.assert_array_equal(loaded(z)[2], expected, strict=True)
+        np.testing.assert_array_equal(loaded(loaded.to_device(z))[2].numpy(), expected, strict=True)
+        with pytest.raises(vkdelegate.InputError, match="must be complex64, but got float64"):
+            loaded(z.real)
+        with pytest.raises(vkdelegate.InputError, match="cannot hold"):
+            loaded(z * 1e300)
+
+
+def test_a_selection_by_data():
+    model, z = Wrap(lambda self, z: z[z[:, 0].real > 0] * 2), noise(9, 2)
+    assert_matches(export(model, z), model, (z,), (-z,))
+
+
+def test_a_spectrum_may_come_from_the_cpu():
+    model, x = Wrap(lambda self, x: torch.fft.rfft(x + 1) * 1j), rand(2, 8)
+    exported = export(model, x, block=["_fft_r2c"])
+    assert exported.on_cpu == ["aten::_fft_r2c.out"]
+    assert_matches(exported, model, (x,))

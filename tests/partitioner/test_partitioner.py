@@ -75,11 +75,11 @@ def test_each_refusal_has_its_reason():
         deep = x.reshape(2, 4, 1, 1, 1, 1, 1, 1, 1).neg().reshape(2, 4)
         return x.double().tanh().float() + deep
 
-    partitioner = VulkanPartitioner()
+    partitioner = VulkanPartitioner(float64="cpu")
     model = Wrap(function)
     exported = lower(model, X, partitioner=partitioner)
     found = reasons(partitioner)
-    assert found["aten.tanh"] == "float64 stays on the CPU"
+    assert found["aten.tanh"] == "float64='cpu' keeps it there"
     assert "rank above 8" in found["aten.neg"]
     assert exported.ops == ["aten.add.Tensor"]
     assert_matches(exported, model, (X,))

@@ -32,10 +32,8 @@ def test_a_call_that_nothing_can_run_is_named_with_its_layer_and_line():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x.double().cumprod(0), r"cumprod.*float64 stays on the CPU"),
+        (lambda x: (x * 1j).logcumsumexp(0), r"logcumsumexp.*does not run it on complex"),
         (lambda x: torch.cond(x.sum() > 0, torch.special.bessel_j0, torch.sin, (x,)), "bessel_j0"),
-        (lambda x: torch.fft.fft(x).abs(), "_fft_r2c"),
-        (lambda x: (x * 1j).abs(), "^Export cannot lower the model: .*complex Python number"),
         (
             lambda x: x if x.sum() > 0 else -x,
             r"^Export cannot trace the model at test_.*torch.cond",
@@ -103,7 +101,7 @@ def test_channels_last_tensors_may_meet_the_cpu(block):
         return (y.double() * 2).float() + 1
 
     model = Wrap(function, conv=nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last))
-    assert_matches(export(model, IMAGE, block=block), model, (IMAGE,))
+    assert_matches(export(model, IMAGE, block=block, float64="cpu"), model, (IMAGE,))
     assert not model.conv.weight.is_contiguous()
 
 

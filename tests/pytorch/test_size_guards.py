@@ -115,7 +115,9 @@ def test_guards_hold_when_their_input_only_feeds_the_cpu(route, options):
         return (x.sin().double().float() + 1, y * 2) if y.shape[0] % 3 == 0 else (x, y)
 
     with pytest.warns() if route is vkdelegate.export and not options else less_overhead():
-        exported = Exported(route(trace(function, ones(4), ones(6).double()), **options))
+        exported = Exported(
+            route(trace(function, ones(4), ones(6).double()), float64="cpu", **options)
+        )
     assert len(exported.graphs) == (0 if options else 2)
     assert_matches(exported, Wrap(function), (randn(3), randn(3).double()))
     assert "inputs_1.shape[0] % 3 == 0" in refusal(exported, ones(4), ones(4).double())

@@ -33,6 +33,8 @@ def difference(actual: Any, expected: Any) -> float:
     actual, expected = np.asarray(actual), np.asarray(expected)
     if actual.shape != expected.shape:
         return math.inf
+    if expected.dtype.kind == "c":
+        actual, expected = (np.stack([each.real, each.imag]) for each in (actual, expected))
     if expected.dtype.kind != "f":
         return 0.0 if np.array_equal(actual, expected) else math.inf
     finite = np.isfinite(expected)

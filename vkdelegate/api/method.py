@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from vkdelegate.vk.device import Device
 
 _ARRAY = np.ndarray
-_DEVICE_TYPES = {str(dtype): dtype for dtype in DType if dtype.bits >= 8}
+_DEVICE_TYPES = {str(dtype): dtype for dtype in DType if dtype.bits >= 8 and not dtype.is_double}
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
 
 
 class Runner(Protocol):
@@ -122,7 +123,7 @@ def to_device(device: Device, value: Any) -> DeviceTensor:
     if isinstance(value, DeviceTensor):
         return value
     _, found = conversion.unwrap(value, "The value")
-    dtype = "float32" if found == "float64" else found
+    dtype = _NARROWER.get(found, found)
     if dtype not in _DEVICE_TYPES:
         raise InputError(f"A device holds {', '.join(_DEVICE_TYPES)}, but not {found}. Convert it.")
     return upload(device, conversion.to_array(value, dtype, "The value"), _DEVICE_TYPES[dtype])
@@ -139,6 +140,7 @@ def _find_shortcut(plan: pte.Method, signature: Signature, runner: Runner) -> _S
         and sorted(action.outputs) == sorted(plan.outputs)
         and not signature.mutated
         and "bfloat16" not in dtypes + [output.dtype for output in signature.outputs]
+        and not any(output.dtype in _NARROWER for output in signature.outputs)  # never on a device
     )
     if action.delegate is None or not is_direct:
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Container
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.format.flow import MARKERS
 from vkdelegate.ir.unread import NeedsHost
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.probe import UNREAD, TensorSpec, probe
+from vkdelegate.ops.probe import UNREAD, TensorSpec, is_rounded, probe
 
 
 def accept(node: Node, constants: Container[Node] = ()) -> Call:
@@ -62,14 +63,16 @@ def check(node: Node, call: Call, constants: Container[Node] = ()) -> None:
 def _check_at(sample: Sample, node: Node, call: Call, constants: Container[Node]) -> None:
     def operand_spec(operand: Node) -> Any:
         value = operand.meta.get("val")
-        if operand in constants and stands_for_scalar(value):
+        if operand in constants and stands_for_scalar(operand):
             return TensorSpec((), DType.FLOAT32)
-        is_scale = is_pt2e and _is_dynamic_scale(operand)
+        is_scale = is_dynamic_scale(operand)
+        if is_scale and not is_pt2e:
+            raise UnsupportedError("it takes the float64 scale of a dynamic quantization")
         return _spec_within_pt2e(value) if is_scale else spec(value, sample)
 
     is_pt2e = call.op.startswith("quantized_decomposed.")
     arguments = call.arguments(operand_spec)
-    result_spec = _spec_within_pt2e if _is_dynamic_scale(node) else partial(spec, sample=sample)
+    result_spec = _spec_within_pt2e if is_dynamic_scale(node) else partial(spec, sample=sample)
     expected = {index: result_spec(value) for index, value in _used_results(node)}
     if call.op not in OPERATORS:
         raise UnsupportedError("the operator has no GPU implementation")
@@ -145,13 +148,30 @@ def fits_gpu(value: Any) -> bool:
     return True
 
 
-def stands_for_scalar(value: Any) -> bool:
-    """Whether this is the float64 tensor that a Python or NumPy scalar turns into."""
-    return isinstance(value, torch.Tensor) and value.dtype == torch.float64 and value.dim() == 0
+def stands_for_scalar(node: Node) -> bool:
+    """Whether this is a lone float64, as a NumPy scalar gives, that only meets narrower tensors."""
+    value = node.meta.get("val")
+    is_lone = isinstance(value, torch.Tensor) and value.dtype == torch.float64 and not value.dim()
+    return is_lone and all(
+        getattr(user.meta.get("val"), "ndim", 0)
+        and not any(map(calls.is_double, {user, *user.all_input_nodes} - {node}))
+        for user in node.users
+    )
 
 
-def _is_dynamic_scale(node: Node) -> bool:
-    return calls.name_of(calls.producer(node)) == "quantized_decomposed.choose_qparams.tensor"
+def rounds_float64(node: Node) -> bool:
+    """Whether the GPU takes this call on float64, but computes it in float32."""
+    for sample in samples(operand.meta.get("val") for operand in node.all_input_nodes):
+        with suppress(Error, NeedsHost):
+            call = calls.describe(node)
+            specs = {each: spec(each.meta.get("val"), sample) for each in node.all_input_nodes}
+            return is_rounded(call.op, call.arguments(specs.__getitem__))
+    return False
+
+
+def is_dynamic_scale(node: Node) -> bool:
+    is_chosen = calls.name_of(calls.producer(node)) == "quantized_decomposed.choose_qparams.tensor"
+    return is_chosen and calls.is_double(node)
 
 
 def _spec_within_pt2e(tensor: Any) -> TensorSpec:

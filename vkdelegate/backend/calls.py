@@ -148,6 +148,15 @@ def dtype_of(dtype: torch.dtype) -> DType:
     return DTYPES[dtype]
 
 
+def is_double(node: Node) -> bool:
+    """Whether a result is float64 or complex128."""
+    return any(getattr(x, "dtype", None) in (torch.float64, torch.cdouble) for x in results(node))
+
+
+def has_doubles(node: Node) -> bool:
+    return node.op == "call_function" and any(map(is_double, (node, *node.all_input_nodes)))
+
+
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -196,7 +205,7 @@ def source_of(node: Node) -> str:
 def _scalar_type(code: int) -> torch.dtype:
     """Schemas give a default type by its number."""
     types = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half)
-    return (*types, torch.float32, torch.float64)[code]
+    return (*types, torch.float32, torch.float64, torch.chalf, torch.cfloat, torch.cdouble)[code]
 
 
 def _plain(argument: Any) -> Any:

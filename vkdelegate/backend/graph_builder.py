@@ -12,6 +12,7 @@ from executorch.exir._serialize._named_data_store import NamedDataStore
 from torch import fx
 
 from vkdelegate.backend import calls, quantization
+from vkdelegate.backend.acceptance import is_dynamic_scale
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.conditions import add_checks
 from vkdelegate.backend.partition import Partition
@@ -117,6 +118,8 @@ class GraphBuilder:
             self._indices[node] = self._indices[call.args["self"]]
             return
         examples = calls.results(node)
+        if is_dynamic_scale(node):
+            examples[0] = examples[0].float()
         arguments = call.arguments(lambda operand: Ref(self._indices[operand]))
         outputs = self._append(call.op, arguments, examples, node, half=node in self._halves)
         if not isinstance(node.meta.get("val"), list | tuple):
@@ -158,7 +161,7 @@ class GraphBuilder:
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's elements in row-major order, as uint8."""
-    flat = tensor.resolve_neg().contiguous().view(-1)
+    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     # A tensor of at most one element counts as contiguous whatever its stride is.
     raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
     return raw.clamp(max=1) if tensor.dtype is torch.bool else raw  # any byte but 0 is true

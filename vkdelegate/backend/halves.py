@@ -60,7 +60,7 @@ def _outline(partition: Partition) -> Outline:
     live, every = partition.calls, partition.program.graph.nodes
     evidence.folded = set(values(every)) - set(values(live))
     evidence.wide = set(values(n for n in partition.inputs if name(n) in facts.wide))
-    evidence.exact = set(values(n for n in live if name(n) in facts.exact))
+    evidence.exact.update(values(n for n in live if name(n) in facts.exact))
     evidence.exact.update(values(n for n in partition.outputs if n in partition.tensors))
     evidence.kept = set(
         values(n for n in live if partition.options.keeps_fp32(n) or name(n) in facts.kept)

@@ -83,8 +83,11 @@ class Outline:
         if not isinstance(result, torch.Tensor):
             dtype = DType.FLOAT32 if isinstance(result, float | torch.SymFloat) else DType.INT64
             return graph.add_value(Value("", dtype, role=Role.SCALAR))
-        # What the GPU lacks, such as float64, has at least the range of float32.
-        index = graph.add_value(Value("", calls.DTYPES.get(result.dtype, DType.FLOAT32)))
+        # float64 and complex numbers pass on what floats do, but are never rounded themselves.
+        dtype = calls.DTYPES.get(result.dtype, DType.FLOAT32)
+        index = graph.add_value(Value("", DType.FLOAT32 if dtype.is_composite else dtype))
+        if dtype.is_composite:
+            self.evidence.exact.add(index)
         if not depends_on_data(result):
             self.evidence.shapes[index] = tuple(map(example, result.shape))
         return index

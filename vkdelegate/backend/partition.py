@@ -57,7 +57,7 @@ class Partition:
             )
         self.calls, stored = self._live_calls()
         self.tensors = {
-            node: tensor.float() if stands_for_scalar(tensor) and node not in self.state else tensor
+            node: tensor.float() if stands_for_scalar(node) and node not in self.state else tensor
             for node, tensor in constants.evaluate(program, [*stored, *self.state])
         }
 

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputSpec
 from torch.fx import Graph, Node
 
 from vkdelegate.backend import calls
-from vkdelegate.backend.acceptance import accept, fits_gpu, stands_for_scalar
+from vkdelegate.backend.acceptance import accept, fits_gpu
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.conditions import SIZE_ASSERTION
 from vkdelegate.backend.constants import Origin, trace_origins, worth_storing
@@ -110,4 +110,4 @@ def only_asserted(graph: Graph, kept: Container[Node] = ()) -> set[Node]:
 
 
 def _is_storable(node: Node) -> bool:
-    return all(fits_gpu(value) or stands_for_scalar(value) for value in calls.results(node))
+    return all(map(fits_gpu, calls.results(node)))

@@ -25,6 +25,7 @@ from vkdelegate.runtime.conversion import Array, to_numpy
 _SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
+    "C64": "complex64",
     **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},

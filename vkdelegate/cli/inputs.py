@@ -70,6 +70,9 @@ def random_inputs(signature: Signature, seed: int) -> list[Any]:
             values.append(spec.example)
         elif "float" in spec.dtype:
             values.append(generator.standard_normal(spec.shape, dtype=np.float32))
+        elif "complex" in spec.dtype:
+            real, imaginary = generator.standard_normal((2, *spec.shape), dtype=np.float32)
+            values.append(real + 1j * imaginary)
         else:
             values.append(generator.integers(0, 2, spec.shape).astype(storage_type(spec.dtype)))
     return values

@@ -106,6 +106,6 @@ def _summary(name: str, array: Array) -> dict[str, Any]:
 
 
 def _preview(array: Array) -> str:
-    style = "{:.5g}" if array.dtype.kind == "f" else "{}"
+    style = "{:.5g}" if array.dtype.kind in "fc" else "{}"
     shown = " ".join(map(style.format, array.flat[:_SHOWN_ELEMENTS].tolist()))
     return shown + (" ..." if array.size > _SHOWN_ELEMENTS else "")

@@ -7,7 +7,6 @@ executable = compiler.prepare(graph).compile([Input((1, 3, 224, 224))])
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import prod
 from typing import NamedTuple
 
 from vkdelegate.compiler.assembly import assemble
@@ -109,4 +108,4 @@ def _placeholder(declared: Value, given: Input | float) -> Lowered:
     if not isinstance(given, Input):
         return given
     place = Place.CALLER if given.on_device else Place.HOST
-    return Tensor(Storage(declared.dtype, prod(given.shape), place), declared.dtype, given.shape)
+    return Tensor.allocate(declared.dtype, given.shape, place)

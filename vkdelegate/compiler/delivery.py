@@ -8,7 +8,7 @@ from typing import TypeAlias
 from vkdelegate.format.target import Features
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, call, clamp
-from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.ir.unread import Padded, Size, Unread, cut, operand
 from vkdelegate.kernels.pointwise import copy_words
 
@@ -46,7 +46,7 @@ class Delivery:
 
     def _tensor(self, value: Tensor, place: Place) -> Tensor:
         builder = self._builder
-        output = Tensor(Storage(value.dtype, value.numel, place), value.dtype, value.shape)
+        output = Tensor.allocate(value.dtype, value.shape, place)
         if is_far(place, builder.features) and value.dtype.bits < 32:
             # Narrow elements may be stored with atomics, which do not always work across a bus.
             dense = builder.compute(value, value.dtype, order=range(value.rank))
@@ -61,6 +61,9 @@ def _packed(builder: Builder, x: Padded) -> Tensor:
     tensor = x.tensor
     if not tensor.numel or all(length == 1 for length in tensor.shape[: max(x.dims, default=0)]):
         return tensor
+    if tensor.dtype.is_composite:
+        lanes = Padded(tensor.lanes, (*x.sizes, 2) if tensor.dtype.is_complex else x.sizes)
+        return Tensor.from_lanes(_packed(builder, lanes), tensor.dtype)
     left: Expr = Position(tensor.numel)
     at = []
     for length, size in zip(tensor.shape[:0:-1], x.sizes[:0:-1], strict=True):

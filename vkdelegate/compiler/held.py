@@ -25,8 +25,8 @@ class HeldTensors:
 
     def tensor(self, value: Value) -> Tensor:
         shape = tuple(size for size in value.shape if isinstance(size, int))
-        stored, count = value.stored_type, prod(shape)
-        if len(shape) != len(value.shape) or stored.is_float != value.dtype.is_float:
+        stored, count = value.stored_type.lane, prod(shape) * (1 + value.dtype.is_complex)
+        if len(shape) != len(value.shape) or stored.is_float != value.dtype.lane.is_float:
             raise FormatError(
                 f"The file is damaged: {value.name!r} has an impossible shape or type."
             )
@@ -36,14 +36,14 @@ class HeldTensors:
             place, name = Place.WEIGHT, f"weight {value.data_key} {stored} {count}"
         if name not in self._storages:
             storage = Storage(stored, count, place, name=name)
-            storage.is_narrowed = place is Place.STATE and stored is not value.dtype
+            storage.is_narrowed = place is Place.STATE and stored is not value.dtype.lane
             if self._named_data is not None and (value.data_key or place is Place.WEIGHT):
                 _check_data(value, storage, self._named_data)
             self._storages[name], self.data_keys[storage] = storage, value.data_key
         shared = self._storages[name]
         if shared.count != count or shared.dtype.is_float != stored.is_float:
             raise FormatError(f"The file's methods disagree about the state {value.name!r}.")
-        return Tensor(shared, value.dtype, shape)
+        return Tensor.filling(shared, value.dtype, shape)
 
 
 def _check_data(value: Value, storage: Storage, named_data: Mapping[str, memoryview]) -> None:

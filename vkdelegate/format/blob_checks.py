@@ -79,6 +79,7 @@ def _check_storage(value: Value) -> None:
     if stored is not None and (
         stored.bits > value.dtype.bits
         or stored.is_float != value.dtype.is_float
+        or (stored.is_composite or value.dtype.is_composite)
         or (stored in _PACKED and value.role is Role.STATE)
     ):
         raise damaged(f"{value.name!r} is {value.dtype} and cannot be stored as {stored}")

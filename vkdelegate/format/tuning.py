@@ -212,6 +212,10 @@ class Tuning:
     longest_serial_run: int = 128  # elements that an invocation reduces before a second pass pays
     least_transposed_side: int = 16  # for going through shared memory to pay
 
+    # Fourier transforms.
+    fft_points_per_invocation: int = 8  # in registers, during a pass
+    fft_points_per_group: int = 1024  # shorter rows share a workgroup
+
     # Fusion.
     free_recomputation: int = 1 << 22  # instructions that run in the time of a dispatch
     free_product_recomputation: int = 1 << 25  # the same within a product, which waits for memory

@@ -23,7 +23,7 @@ from vkdelegate.importer.kernel_calls import MethodCall, as_call
 from vkdelegate.importer.rules import Site, translate
 from vkdelegate.importer.writer import Store, Writer
 
-_TYPES = {str(dtype): dtype for dtype in DType if dtype.bits >= 8}
+_TYPES = {str(dtype): dtype for dtype in DType if dtype.bits >= 8 and not dtype.is_composite}
 
 
 class Part:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from math import prod
 from typing import Any, Final
 
 from vkdelegate.errors import UnsupportedError
@@ -25,7 +24,7 @@ from vkdelegate.ir.expr import (
     where,
 )
 from vkdelegate.ir.step import MAX_OPERANDS, OUTERMOST, POINTWISE, Scope, Step
-from vkdelegate.ir.tensor import Place, Storage, Take, Tensor, check_shape, dense_strides
+from vkdelegate.ir.tensor import Place, Storage, Take, Tensor, check_shape
 
 MAX_STEPS = 2_000_000
 MAX_STEPS_PER_CALL = 100_000
@@ -61,6 +60,7 @@ class Work:
     faults: list[str] = field(
         default_factory=list
     )  # what each value of the fault flag means, from 1
+    rounds_float64: bool = False  # a call on it is computed in float32
     scope: Scope = OUTERMOST  # of the steps that are added now
     shared: dict[Hashable, Any] = field(default_factory=dict)  # what several calls would each make
 
@@ -88,8 +88,9 @@ class Builder:
     ) -> Tensor:
         shape = tuple(shape)
         check_shape(shape)
-        self.created.append(Storage(dtype, prod(shape)))
-        return Tensor(self.created[-1], dtype, shape, dense_strides(shape, order))
+        result = Tensor.allocate(dtype, shape, order=order)
+        self.created.append(result.storage)
+        return result
 
     def add(self, step: Step) -> None:
         if step.sink and 0 in step.sink.shape:
@@ -117,13 +118,15 @@ class Builder:
         value = as_expr(value)
         shape = value.shape if shape is None else tuple(shape)
         result = self.empty(
-            shape, dtype, _order_of_operands(value, shape) if order is None else order
+            shape, dtype, order_of_operands(value, shape) if order is None else order
         )
         self.write(result, value)
         return result
 
     def write(self, target: Tensor, value: Operand) -> None:
         """Converts and broadcasts `value` into `target`, a view of a tensor still being built."""
+        if target.dtype.is_composite and isinstance(value, Tensor) and value.dtype is target.dtype:
+            target, value = target.lanes, value.lanes
         self._store(target, target.shape, cast(value, target.dtype))
 
     def put(self, target: Tensor, indices: Sequence[Operand], value: Operand) -> None:
@@ -331,7 +334,7 @@ def _distance(tensor: Tensor, indices: Sequence[Operand]) -> Expr:
     return sum(terms[1:], terms[0]) if terms else as_expr(0)
 
 
-def _order_of_operands(value: Expr, shape: Shape) -> Sequence[int] | None:
+def order_of_operands(value: Expr, shape: Shape) -> Sequence[int] | None:
     """The memory order of the first operand that is not broadcast, so that layouts carry on."""
     waiting, seen = [value], set()
     while waiting and len(shape) > 1:

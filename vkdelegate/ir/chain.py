@@ -10,6 +10,7 @@ import math
 import struct
 from collections.abc import Mapping, Sequence
 
+from vkdelegate.errors import UnsupportedError
 from vkdelegate.ir import chain_code
 from vkdelegate.ir.chain_code import (
     GIVEN,
@@ -127,14 +128,17 @@ class Flattened:
         assert isinstance(expr, FunctionCall)
         return Instruction(expr.function, expr.is_float, arguments)
 
+    def _slot(self, tensor: Tensor) -> int:
+        if tensor.dtype.is_composite:
+            raise UnsupportedError(f"the GPU does not run it on {tensor.dtype}")
+        return self._slots.setdefault(tensor.storage, len(self._slots))
+
     def _view(self, tensor: Tensor) -> View:
-        slot = self._slots.setdefault(tensor.storage, len(self._slots))
         strides = broadcast_strides(tensor.shape, tensor.strides, self._shape)
-        return View(slot, tensor.offset, strides)
+        return View(self._slot(tensor), tensor.offset, strides)
 
     def _anywhere_in(self, tensor: Tensor) -> View:
-        slot = self._slots.setdefault(tensor.storage, len(self._slots))
-        return View(slot, tensor.offset, (0,) * len(self._shape), tensor.reach)
+        return View(self._slot(tensor), tensor.offset, (0,) * len(self._shape), tensor.reach)
 
 
 def sink_into(target: Tensor, row_rank: int, is_float: bool = True) -> Chain:

@@ -172,6 +172,8 @@ def cast(operand: Operand, dtype: DType) -> Expr:
     expr = as_expr(operand)
     if getattr(expr, "dtype", None) is dtype:
         return expr
+    if dtype.is_composite:
+        raise UnsupportedError(f"the GPU does not run it on {dtype}")
     if dtype is DType.BOOL:
         return call("not_equal", expr, 0)
     if dtype.is_float:

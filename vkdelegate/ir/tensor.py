@@ -94,6 +94,8 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 
 class Tensor(Expr):
+    """Strides and the offset count the storage's elements, of which a complex number takes two."""
+
     __slots__ = ("dtype", "offset", "storage", "strides")
 
     def __init__(
@@ -107,6 +109,55 @@ class Tensor(Expr):
         self.storage, self.dtype, self.shape, self.offset = storage, dtype, shape, offset
         self.strides = dense_strides(shape) if strides is None else strides
         self.is_float, self.arguments = dtype.is_float, ()
+
+    @staticmethod
+    def allocate(
+        dtype: DType,
+        shape: Shape,
+        place: Place = Place.ACTIVATION,
+        order: Sequence[int] | None = None,
+    ) -> Tensor:
+        """A dense tensor in a new storage."""
+        storage = Storage(dtype.lane, prod(shape) * (1 + dtype.is_complex), place)
+        return Tensor.filling(storage, dtype, shape, order)
+
+    @staticmethod
+    def filling(
+        storage: Storage, dtype: DType, shape: Shape, order: Sequence[int] | None = None
+    ) -> Tensor:
+        strides = dense_strides(shape, order)
+        return Tensor(
+            storage, dtype, shape, tuple(2 * n for n in strides) if dtype.is_complex else strides
+        )
+
+    @staticmethod
+    def from_lanes(lanes: Tensor, dtype: DType) -> Tensor:
+        """The reverse of `lanes`."""
+        rank = lanes.rank - dtype.is_complex
+        return Tensor(lanes.storage, dtype, lanes.shape[:rank], lanes.strides[:rank], lanes.offset)
+
+    @staticmethod
+    def from_pairs(pairs: Tensor) -> Tensor:
+        """The reverse of `pairs`. Each pair must be side by side in memory."""
+        assert pairs.strides[-1] == 1 or not pairs.numel
+        dtype = DType.COMPLEX128 if pairs.dtype.is_double else DType.COMPLEX64
+        return Tensor.from_lanes(pairs, dtype)
+
+    @property
+    def lanes(self) -> Tensor:
+        """The same memory in a type that shaders know."""
+        x = self.pairs if self.dtype.is_complex else self
+        return Tensor(x.storage, x.dtype.lane, x.shape, x.strides, x.offset)
+
+    @property
+    def pairs(self) -> Tensor:
+        """Of a complex tensor: its real and imaginary parts, along a new last dimension."""
+        shape, strides = (*self.shape, 2), (*self.strides, 1)
+        return Tensor(self.storage, self.dtype.part, shape, strides, self.offset)
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        return self.pairs.select(-1, 0), self.pairs.select(-1, 1)
 
     def __repr__(self) -> str:
         return f"Tensor({self.dtype}, shape={self.shape}, strides={self.strides})"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any, NamedTuple
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.target import Target
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.tensor import Storage, Tensor
+from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ir.unread import Padded, Unread
 from vkdelegate.ops.table import apply
 
@@ -36,9 +35,14 @@ def _spec(result: Any) -> Any:
     return TensorSpec(result.shape, result.dtype) if isinstance(result, Tensor) else result
 
 
+def is_rounded(op: str, args: tuple[Any, ...]) -> bool:
+    """Whether the call would be computed in float32, though PyTorch does it in float64."""
+    builder = Builder(_TARGET)
+    apply(builder, op, [_with_tensors(argument) for argument in args])
+    return builder.work.rounds_float64
+
+
 def _with_tensors(argument: Any) -> Any:
     if isinstance(argument, TensorSpec):
-        return Tensor(
-            Storage(argument.dtype, prod(argument.shape)), argument.dtype, tuple(argument.shape)
-        )
+        return Tensor.allocate(argument.dtype, tuple(argument.shape))
     return tuple(map(_with_tensors, argument)) if isinstance(argument, tuple | list) else argument

@@ -16,6 +16,8 @@ def promote_types(first: DType, second: DType) -> DType:
     """The smallest type that stands for both, as `torch.promote_types` gives it."""
     if first is second:
         return first
+    if first.is_complex or second.is_complex:
+        return DType.COMPLEX128 if first.is_double or second.is_double else DType.COMPLEX64
     if _kind(first) != _kind(second):
         return max(first, second, key=_kind)
     if first.bits == second.bits:
@@ -35,13 +37,17 @@ def result_type(*operands: Scalar) -> DType:
             tiers[0 if operand.shape else 1].append(operand.dtype)
         else:
             tiers[2].append(type_of_number(operand))
-    return max((reduce(promote_types, tier) for tier in tiers if tier), key=_kind)
+    types = [reduce(promote_types, tier) for tier in tiers if tier]
+    highest = max(types, key=_kind)
+    if highest.is_complex:  # it is as precise as the first tier that is not of integers
+        return promote_types(next(each for each in types if _kind(each) > 1), DType.COMPLEX64)
+    return highest
 
 
 def type_of_number(number: Scalar) -> DType:
     """The type of a tensor that is made from a number."""
     if isinstance(number, Tensor):
-        return (DType.BOOL, DType.INT64, DType.FLOAT32)[_kind(number.dtype)]
+        return (DType.BOOL, DType.INT64, DType.FLOAT32, DType.COMPLEX64)[_kind(number.dtype)]
     if isinstance(number, float):
         return DType.FLOAT32
     return DType.BOOL if isinstance(number, bool) else DType.INT64
@@ -66,4 +72,5 @@ def for_arithmetic(operand: Scalar, dtype: DType) -> Operand:
 
 
 def _kind(dtype: DType) -> int:
-    return 2 if dtype.is_float else int(dtype is not DType.BOOL)
+    is_inexact = dtype.is_float or dtype.is_composite
+    return 2 + dtype.is_complex if is_inexact else int(dtype is not DType.BOOL)

@@ -22,7 +22,7 @@ Dims: TypeAlias = "int | Sequence[int] | None"
 _TOTAL = Trait.REDUCES | Trait.GROWS
 
 
-class _Over:
+class Over:
     """The dimensions that one call reduces. Naming none means all."""
 
     def __init__(self, builder: Builder, x: Tensor, dims: Dims, keep: bool) -> None:
@@ -62,7 +62,7 @@ class _Over:
 def _register_accumulation(reduction: Reduction, name: str, overload: str) -> None:
     @operator(f"{name}.{overload}", traits=_TOTAL)
     def along(builder: Builder, x: Tensor, dims: Dims, keep: bool, dtype: DType | None) -> Tensor:
-        over, dtype = _Over(builder, x, dims, keep), accumulating(x.dtype, dtype)
+        over, dtype = Over(builder, x, dims, keep), accumulating(x.dtype, dtype)
         return over.result(over.reduce(cast(x, dtype), reduction), dtype)
 
     @operator(name, traits=_TOTAL)
@@ -76,7 +76,7 @@ _register_accumulation(Reduction.PRODUCT, "prod", "dim_int")
 
 @operator("mean.dim", traits=Trait.REDUCES)
 def mean(builder: Builder, x: Tensor, dims: Dims, keep: bool, dtype: DType | None) -> Tensor:
-    over, dtype = _Over(builder, x, dims, keep), x.dtype if dtype is None else dtype
+    over, dtype = Over(builder, x, dims, keep), x.dtype if dtype is None else dtype
     require(dtype.is_float, "a mean is a float")
     return over.result(over.mean(x), dtype)
 
@@ -89,12 +89,12 @@ def mean_of_all(builder: Builder, x: Tensor, dtype: DType | None) -> Tensor:
 def _register_extreme(reduction: Reduction, name: str) -> None:
     @operator(name, f"a{name}")
     def value(builder: Builder, x: Tensor, dims: Dims = None, keep: bool = False) -> Tensor:
-        over = _Over(builder, x, dims, keep)
+        over = Over(builder, x, dims, keep)
         return over.result(over.reduce(x, reduction), x.dtype)
 
     @operator(f"arg{name}")
     def index(builder: Builder, x: Tensor, dim: int | None, keep: bool) -> Tensor:
-        over = _Over(builder, x, dim, keep)
+        over = Over(builder, x, dim, keep)
         return over.result(over.find(x, reduction), DType.INT64)
 
     @operator(f"{name}.dim")
@@ -114,7 +114,7 @@ def _register_quantifier(name: str, deciding: str, verdict: str) -> None:
         dtype = DType.UINT8 if x.dtype is DType.UINT8 else DType.BOOL
         if dims is not None and not isinstance(dims, int) and not dims:  # here none means none
             return as_tensor(builder, cast(x, DType.BOOL), dtype)
-        over = _Over(builder, x, dims, keep)
+        over = Over(builder, x, dims, keep)
         # Floats are read four at a time, and a sum of ones never rounds to 0.
         return over.result(call(verdict, over.reduce(as_float(call(deciding, x, 0))), 0), dtype)
 
@@ -129,7 +129,7 @@ def _register_spread(name: str, is_root: bool) -> None:
         builder: Builder, x: Tensor, dims: Dims, correction: float | None, keep: bool
     ) -> tuple[Tensor, Tensor]:
         require(x.is_float and not isinstance(correction, Tensor), "it takes floats and a number")
-        over = _Over(builder, x, dims, keep)
+        over = Over(builder, x, dims, keep)
         centre = builder.compute(over.mean(x), DType.FLOAT32)
         freedom = max(over.count - (1 if correction is None else correction), 0)
         variance = quotient(over.reduce(power(x - centre, 2)), freedom)
@@ -153,7 +153,7 @@ _register_spread("std", is_root=True)
 
 @operator("logsumexp")
 def logsumexp(builder: Builder, x: Tensor, dims: Dims, keep: bool) -> Tensor:
-    over, value = _Over(builder, x, dims, keep), as_float(x)
+    over, value = Over(builder, x, dims, keep), as_float(x)
     largest = over.reduce(value, Reduction.MAXIMUM) if over.count else as_float(0)
     shift = where(call("isinf", largest), 0.0, largest)
     total = over.reduce(call("exp", value - shift))
@@ -176,7 +176,7 @@ def norm(
     builder: Builder, x: Tensor, order: float, dims: Dims, keep: bool, dtype: DType | None
 ) -> Tensor:
     require(x.is_float, "it takes floats")
-    over = _Over(builder, x, dims, keep)
+    over = Over(builder, x, dims, keep)
     return over.result(
         vector_norm(builder, x, over.dims, order), x.dtype if dtype is None else dtype
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from vkdelegate.errors import InputError, UnsupportedError
 from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 
 Number = bool | int | float
 
@@ -80,14 +81,14 @@ for _name, _function in _FUNCTIONS.items():
     _register(_name, _function)
 
 
-@operator("sym_size.int")
+@operator("sym_size.int", traits=Trait.TAKES_ANY_TYPE)
 def size(builder: object, x: Any, dim: int) -> int:
     if not -len(x.shape) <= dim < len(x.shape):
         raise UnsupportedError(f"a tensor of rank {len(x.shape)} has no dimension {dim}")
     return int(x.shape[dim])
 
 
-@operator("sym_numel")
+@operator("sym_numel", traits=Trait.TAKES_ANY_TYPE)
 def element_count(builder: object, x: Any) -> int:
     return int(math.prod(x.shape))
 

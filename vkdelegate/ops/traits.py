@@ -32,6 +32,7 @@ class Trait(Flag):
     TAKES_INDICES = auto()  # tensors of integers are addresses
     TAKES_SIZES = auto()  # integers are sizes or positions
     TAKES_CODES = auto()  # codes, with scales and zero points that it reads in full
+    TAKES_ANY_TYPE = auto()  # float64 and complex tensors reach its own lowering
     MASK_FOURTH = auto()
     BIAS_FIRST = auto()
     BIAS_THIRD = auto()

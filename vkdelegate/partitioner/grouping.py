@@ -15,13 +15,12 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from vkdelegate.backend import calls, constants
-from vkdelegate.backend.acceptance import fits_gpu
+from vkdelegate.backend.acceptance import fits_gpu, is_dynamic_scale
 from vkdelegate.backend.flow import bodies_of
 from vkdelegate.backend.placement import is_assertion, place_calls
 from vkdelegate.backend.symbols import depends_on_data
 from vkdelegate.partitioner.marks import FLOW, mark_of
 from vkdelegate.partitioner.preparation import is_whole
-from vkdelegate.partitioner.selection import NOT_ALLOWED
 
 _FOR_CPU = "an operator on the CPU needs its result"
 _NO_WORK = "its delegate would compute no tensor"
@@ -33,7 +32,10 @@ class Grouping:
     """`groups` gives the delegate of each node that has one, and `on_cpu` the others' reasons."""
 
     def __init__(
-        self, program: ExportedProgram, blocked: dict[Node, str], allows: Callable[[Node], bool]
+        self,
+        program: ExportedProgram,
+        blocked: dict[Node, str],
+        objection: Callable[[Node], str | None],
     ) -> None:
         self.on_cpu = dict(blocked)
         self.groups: dict[Node, int] = {}
@@ -41,7 +43,7 @@ class Grouping:
         self.updates = constants.buffer_updates(program)
         self._graph = program.graph
         self._calls = [node for node in program.graph.nodes if node.op == "call_function"]
-        self._allows = allows
+        self._objection = objection
         self._constants = {n: s for n, s in self.held.items() if s.target not in self.updates}
         self._unfolded: set[Node] = set()
         while not self._settle():
@@ -57,10 +59,10 @@ class Grouping:
         for node in self.placement.run:
             if (
                 node not in self.placement.origins
-                and _makes_tensors(node)
-                and not self._allows(node)
+                and (_makes_tensors(node) or calls.has_doubles(node))
+                and (reason := self._objection(node))
             ):
-                self.on_cpu[node] = NOT_ALLOWED
+                self.on_cpu[node] = reason
         if len(self.on_cpu) == before[0]:
             self._group_calls()
             self._group_constants()
@@ -136,7 +138,7 @@ class Grouping:
             return True
         # ExecuTorch can return a number from a delegate, but not compute sizes from it.
         is_passable = _makes_tensors(node) or all(user.op == "output" for user in leaves_for)
-        return is_passable and fits_gpu(node.meta.get("val"))
+        return is_passable and fits_gpu(node.meta.get("val")) and not is_dynamic_scale(node)
 
     def _place_state(self) -> None:
         """A buffer lives in a delegate only if all that reads and writes it is in there."""

@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from vkdelegate.backend import calls, guards
+from vkdelegate.backend.acceptance import rounds_float64
 from vkdelegate.backend.details import VkDelegateBackend
 from vkdelegate.backend.halves import survey_method
 from vkdelegate.backend.input_sizes import InputSizes
@@ -23,14 +24,15 @@ from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import ExportError
 from vkdelegate.format.flow import MARKERS
 from vkdelegate.partitioner import preparation
-from vkdelegate.partitioner.complex_numbers import split_complex
+from vkdelegate.partitioner.doubles import DoublePolicy, computes_doubles
+from vkdelegate.partitioner.exact_numbers import lift_exact_numbers
 from vkdelegate.partitioner.grouping import Grouping
 from vkdelegate.partitioner.inlining import has_control_flow, inline_bodies, left_out_because
 from vkdelegate.partitioner.kept_modules import mark_kept_modules, module_classes
 from vkdelegate.partitioner.marks import KEPT, mark_of
 from vkdelegate.partitioner.number_arithmetic import widen_number_arithmetic
 from vkdelegate.partitioner.report import PartitionReport, Refusal
-from vkdelegate.partitioner.selection import BLOCKED, OperatorList
+from vkdelegate.partitioner.selection import BLOCKED, NOT_ALLOWED, OperatorList
 from vkdelegate.partitioner.state import StateSurvey
 from vkdelegate.partitioner.trial import mark_large_values, peak_of
 
@@ -49,6 +51,9 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             coarser and faster products on GPUs without matrix units.
         quantize: "int8", "int4" or "mxfp4" stores the weights of linear layers and embeddings so.
         keep_fp32: Modules that `precision` and `quantize` leave alone, by path or by class.
+        float64: The GPU computes most calls on float64 in full, and the others in float32. "auto"
+            leaves those others on the CPU if they lead to a result in float64, and "gpu" does not.
+            "cpu" leaves all float64 there.
         allow: If given, only these operators go to the GPU: names such as "mm" or
             "aten.add.Tensor", or objects from `torch.ops`.
         block: Operators that stay on the CPU.
@@ -69,6 +74,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         precision: str = "fp32",
         quantize: str | None = None,
         keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
+        float64: str = "auto",
         allow: Iterable[Any] | None = None,
         block: Iterable[Any] = (),
         external_weights: str | None = None,
@@ -81,7 +87,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         if unknown:
             raise ExportError(
                 f"Unknown option {next(iter(unknown))!r}. The options are precision, quantize, "
-                "keep_fp32, allow, block, external_weights, native, native_sizes and max_turns."
+                "keep_fp32, float64, allow, block, external_weights, native, native_sizes and "
+                "max_turns."
             )
         modules = tuple(map(_module_name, _as_list(keep_fp32)))
         targets = read_targets(native)
@@ -92,6 +99,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         if not (type(max_turns) is int and 0 <= max_turns < 2**63):
             raise ExportError(f"max_turns must be a whole number from 0, not {max_turns!r}.")
         self._max_turns = max_turns
+        self._doubles = DoublePolicy(float64)
         self._state = StateSurvey()
         self.report = PartitionReport()
 
@@ -112,8 +120,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         return program
 
     def _decomposed(self, program: ExportedProgram) -> ExportedProgram:
-        program = preparation.decompose(program, self._selects)
-        split_complex(program)
+        program = preparation.decompose(program, self._wants)
+        lift_exact_numbers(program)
         return program
 
     def _with_bodies_inlined(self, original: ExportedProgram) -> ExportedProgram:
@@ -130,7 +138,7 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         every = [n for n in program.graph.nodes if n.op == "call_function"]
         blocked = {n: BLOCKED for n in every if not calls.is_getitem(n) and n in self._block}
         blocked |= {n: why for n in every if (why := left_out_because(n))}
-        return Grouping(program, blocked, self._allows)
+        return Grouping(program, blocked, self._objection)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         return preparation.whole_operators(ep), None
@@ -163,6 +171,12 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
 
     def _selects(self, node: Node) -> bool:
         return self._allows(node) and node not in self._block
+
+    def _wants(self, node: Node) -> bool:
+        return not self._objection(node) and node not in self._block
+
+    def _objection(self, node: Node) -> str | None:
+        return self._doubles.objection(node) if self._allows(node) else NOT_ALLOWED
 
     def _allows(self, node: Node) -> bool:
         return self._allow is None or node in self._allow or calls.name_of(node) in MARKERS
@@ -202,6 +216,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
             return
         if node in grouping.groups:
             self.report.delegated[op] += 1
+            if node in grouping.placement.run and computes_doubles(node):
+                self.report.add_float64(op, calls.source_of(node), rounds_float64(node))
         else:
             place = calls.layer_of(node), calls.source_of(node)
             self.report.refused.append(Refusal(node.name, op, grouping.on_cpu[node], *place))

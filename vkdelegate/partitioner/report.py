@@ -26,10 +26,18 @@ class PartitionReport:
     delegates: int = 0
     delegated: Counter[str] = field(default_factory=Counter)  # calls, by operator
     refused: list[Refusal] = field(default_factory=list)
+    emulated: int = 0  # calls on float64 that the GPU computes in full
+    rounded: dict[str, str] = field(default_factory=dict)  # operators that it does not, and where
     # What keeps float32 under "fp16" for reasons of this model's own:
     overflows: dict[str, float] = field(default_factory=dict)  # layers, with the magnitude seen
     kept_modules: set[str] = field(default_factory=set)  # entries of `_keep_in_fp32_modules`
     untried: list[str] = field(default_factory=list)  # why overflows may have been missed
+
+    def add_float64(self, op: str, source: str, is_rounded: bool) -> None:
+        if is_rounded:
+            self.rounded.setdefault(op, source)
+        else:
+            self.emulated += 1
 
     def by_reason(self) -> dict[str, list[Refusal]]:
         """The calls that stay on the CPU, with the most common reason first."""
@@ -43,8 +51,22 @@ class PartitionReport:
             f"GPU: {_count(self.delegated.total(), 'call')} in {_count(self.delegates, 'delegate')}"
         ]
         lines += [f"  {count:>5}  {op}" for op, count in self.delegated.most_common()]
-        lines += filter(None, [self.describe_refusals(), self.describe_float32()])
+        if self.emulated:
+            lines.append(f"float64, computed in full by software: {_count(self.emulated, 'call')}")
+        lines += filter(
+            None, [self.describe_rounding(), self.describe_refusals(), self.describe_float32()]
+        )
         lines += [f"Not all was tried for overflow: {reason}" for reason in self.untried]
+        return "\n".join(lines)
+
+    def describe_rounding(self) -> str:
+        """Empty unless some float64 is computed in float32."""
+        if not self.rounded:
+            return ""
+        lines = ["float64 is computed in float32 by these, unless you export with float64='cpu':"]
+        lines += [
+            f"  {op}" + (f" at {place}" if place else "") for op, place in self.rounded.items()
+        ]
         return "\n".join(lines)
 
     def describe_float32(self) -> str:

@@ -30,7 +30,7 @@ from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.guards import Guard, is_model_code
 from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data
-from vkdelegate.pytorch import data_repairs, draw_repairs
+from vkdelegate.pytorch import data_repairs, draw_repairs, signal_repairs
 
 _Function = Callable[..., Any]
 
@@ -247,6 +247,7 @@ def _with_our_files(files: _Function) -> _Function:
 
 
 _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
+    **signal_repairs.REPAIRS,
     "torch._decomp.decompositions._rnn_helper": _without_unrolling,
     "torch.fx.graph._get_qualified_name": draw_repairs.without_keywords,
     "torch._subclasses.FakeTensorMode.dispatch": data_repairs.with_copies_as_views,

@@ -31,7 +31,7 @@ from vkdelegate.pytorch.export import export
 if TYPE_CHECKING:
     from vkdelegate.runtime.weights import SharedWeights
 
-_OPTIONS = ("precision", "device", "allow", "block", "freeze")
+_OPTIONS = ("precision", "float64", "device", "allow", "block", "freeze")
 
 
 def backend(
@@ -40,7 +40,7 @@ def backend(
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` takes `precision`, `allow` and `block` as `export` does, and `load`'s `device`.
+    """`options` takes `export`'s `precision`, `float64`, `allow` and `block`, and `device`.
 
     With `freeze`, a call does not compare the weights' elements with those that the GPU has.
     """

@@ -44,6 +44,7 @@ def export(
     precision: str = "fp32",
     quantize: str | None = None,
     keep_fp32: Iterable[str | type[torch.nn.Module]] = (),
+    float64: str = "auto",
     allow: Iterable[Any] | None = None,
     block: Iterable[Any] = (),
     external_weights: bool = False,
@@ -60,7 +61,8 @@ def export(
         inputs: For a module, its example arguments: a tuple, or one tensor.
         path: The file appears whole or not at all.
         kwargs, dynamic_shapes, strict: As for `torch.export.export`.
-        precision, quantize, keep_fp32, allow, block, max_turns: As for `VulkanPartitioner`.
+        precision, quantize, keep_fp32, float64, allow, block, max_turns:
+            As for `VulkanPartitioner`.
         native, native_sizes: The same. With native=True, the file runs without Python.
         external_weights: Puts the weights beside `path`, in a file with the suffix .ptd.
         files: What else the .pte carries, by name, such as a tokenizer. See `Model.files`.
@@ -75,6 +77,7 @@ def export(
         precision=precision,
         quantize=quantize,
         keep_fp32=keep_fp32,
+        float64=float64,
         allow=allow,
         block=block,
         external_weights=target.stem if target and external_weights else None,
@@ -109,6 +112,8 @@ def export(
         )
     elif any(map(runnable.drops_out, methods.values())):
         warnings.warn(f"{runnable.CALL_EVAL} Its dropout is random.", stacklevel=_CALLER)
+    if rounded := partitioner.report.describe_rounding():
+        warnings.warn(rounded, stacklevel=_CALLER)
     if kept := partitioner.report.describe_float32():
         warnings.warn(kept, stacklevel=_CALLER)
     if target is None:
@@ -174,7 +179,7 @@ def trace(
         if isinstance(given, np.ndarray):
             return torch.from_numpy(np.array(given, order="C"))
         if isinstance(given, torch.Tensor):
-            if id(given) in seen or not given.is_contiguous():
+            if id(given) in seen or given.is_conj() or not given.is_contiguous():
                 return given.detach().clone(memory_format=torch.contiguous_format)
             seen.add(id(given))
         return given

@@ -31,7 +31,7 @@ _CAUSES = {
         "it changes a tensor that is a plain attribute. Register that with register_buffer."
     ),
     ("'complex' object",): (
-        "it computes with a complex Python number. Keep real and imaginary parts in real tensors."
+        "it gives a complex Python number to an operator that cannot hold one. Use a tensor."
     ),
     ("expected compiled_fn to be GraphModule",): (
         "it changes one of several buffers that share memory. Give each its own, with clone()."

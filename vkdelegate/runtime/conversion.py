@@ -27,7 +27,8 @@ def is_torch(value: object) -> bool:
 def to_array(value: Any, dtype: str, what: str) -> Array:
     """`value` as an array of `dtype`, with bfloat16 as its bits.
 
-    Floats of another width are rounded. Integers and bools convert only if no element changes.
+    Floats of another width are rounded, as are complex numbers.
+    Integers and bools convert only if no element changes.
     Between floats and integers nothing converts: that is nearly always a mixed-up argument.
     """
     array, found = unwrap(value, what)
@@ -37,9 +38,11 @@ def to_array(value: Any, dtype: str, what: str) -> Array:
     if found == "bfloat16":
         array = widen_bfloat16(array)
     is_literal = isinstance(value, (int, float, list, tuple))  # these have no type of their own
-    if array.dtype.kind not in "biuf":
+    is_complex = "complex" in dtype
+    if array.dtype.kind not in ("biufc" if is_complex else "biuf"):
         raise InputError(f"{what} must be {dtype}, but got {found}.")
-    if (array.dtype.kind == "f") != ("float" in dtype) and not is_literal:
+    kinds = "c" if is_complex else "f" if "float" in dtype else "biu"
+    if array.dtype.kind not in kinds and not is_literal:
         raise InputError(f"{what} must be {dtype}, but got {found}. Convert it if that is meant.")
     converted, lost = cast(array, dtype)
     if lost.size:
@@ -58,7 +61,7 @@ def cast(array: Array, dtype: str) -> tuple[Array, Array]:
             values = widen_bfloat16(converted)
         else:
             converted = values = array.astype(dtype)
-        if "float" in dtype:
+        if "float" in dtype or "complex" in dtype:
             changed = np.isinf(values) & ~np.isinf(array)
         else:
             changed = (values.astype(array.dtype) != array) | ((values < 0) != (array < 0))

@@ -9,8 +9,8 @@
 namespace vkd {
 namespace {
 
-// In the order of our files' DType, and then the one that only numbers have.
-constexpr std::array<ElementType, 10> kElementTypes = {{
+// In the order of our files' DType, less the packed ones, which no tensor has.
+constexpr std::array<ElementType, 12> kElementTypes = {{
     {VKD_FLOAT32, "float32", 4},
     {VKD_FLOAT16, "float16", 2},
     {VKD_BFLOAT16, "bfloat16", 2},
@@ -21,7 +21,10 @@ constexpr std::array<ElementType, 10> kElementTypes = {{
     {VKD_UINT8, "uint8", 1},
     {VKD_BOOL, "bool", 1},
     {VKD_FLOAT64, "float64", 8},
+    {VKD_COMPLEX64, "complex64", 8},
+    {VKD_COMPLEX128, "complex128", 16},
 }};
+constexpr uint32_t kFirstPacked = 9, kPackedTypes = 2;
 
 }  // namespace
 
@@ -33,7 +36,9 @@ const ElementType* element_type(int32_t dtype) {
 }
 
 vkd_dtype stored_dtype(uint32_t code, bool is_number) {
-  if (code >= kElementTypes.size() - 1) damaged("it has a value of the unknown type ", code);
+  if (code - kFirstPacked < kPackedTypes || code >= kElementTypes.size() + kPackedTypes)
+    damaged("it has a value of the unknown type ", code);
+  if (code >= kFirstPacked) code -= kPackedTypes;
   const vkd_dtype dtype = kElementTypes[code].dtype;
   if (!is_number || dtype == VKD_INT64 || dtype == VKD_BOOL) return dtype;
   if (dtype != VKD_FLOAT32) damaged("it has a number of type ", kElementTypes[code].name);

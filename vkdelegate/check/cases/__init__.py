@@ -3,6 +3,7 @@
 from vkdelegate.check.cases import (
     attention,
     boxes,
+    doubles,
     draws,
     elementwise,
     matrices,
@@ -11,6 +12,7 @@ from vkdelegate.check.cases import (
     quantized,
     recurrences,
     rows,
+    spectra,
     windows,
 )
 from vkdelegate.check.table import CASES
@@ -19,6 +21,7 @@ __all__ = [
     "CASES",
     "attention",
     "boxes",
+    "doubles",
     "draws",
     "elementwise",
     "matrices",
@@ -27,5 +30,6 @@ __all__ = [
     "quantized",
     "recurrences",
     "rows",
+    "spectra",
     "windows",
 ]

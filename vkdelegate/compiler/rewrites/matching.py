@@ -29,7 +29,7 @@ def rewrite(graph: Graph, *rules: Rule) -> Graph:
         matcher = Matcher(graph)
         for node in graph.nodes:
             if not matcher.is_made(node):
-                for each in rule(matcher, node) or (node,):
+                for each in (matcher.is_plain(node) and rule(matcher, node)) or (node,):
                     matcher.keep(each)
         graph = matcher.rewritten
     return graph
@@ -42,6 +42,7 @@ class Matcher:
         self.rewritten = replace(graph, nodes=[], values=graph.values.copy())
         self._graph = graph
         self._producers: dict[int, Node] = {}
+        self._has_composites = any(value.dtype.is_composite for value in graph.values)
 
     def keep(self, node: Node) -> None:
         if not self.is_made(node):
@@ -50,6 +51,13 @@ class Matcher:
 
     def is_made(self, node: Node) -> bool:
         return bool(node.outputs) and node.outputs[0] in self._producers
+
+    def is_plain(self, node: Node) -> bool:
+        """No pattern holds a call on float64 or on complex numbers."""
+        values = self.rewritten.values
+        return not self._has_composites or not any(
+            values[index].dtype.is_composite for index in (*node.inputs(), *node.outputs)
+        )
 
     def value(self, ref: Ref) -> Value:
         return self.rewritten.values[ref.index]
@@ -67,12 +75,13 @@ class Matcher:
 
     def producer(self, ref: Ref) -> Node | None:
         """The node that makes a value, also if it is still to come."""
-        return self._producers.get(ref.index) or self._first_producers.get(ref.index)
+        node = self._producers.get(ref.index) or self._first_producers.get(ref.index)
+        return node if node and self.is_plain(node) else None
 
     def call(self, argument: object) -> tuple[str, tuple[Any, ...]] | None:
         """The operator and the arguments that made a value."""
         node = self._producers.get(argument.index) if isinstance(argument, Ref) else None
-        return None if node is None else (node.op, node.args)
+        return (node.op, node.args) if node and self.is_plain(node) else None
 
     def readers(self, ref: Ref) -> list[Node]:
         """The nodes that read a value and are still to come."""

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.unread import NeedsHost, Padded, holds_unread
-from vkdelegate.ops.table import OPERATORS, qualified
+from vkdelegate.ops.table import OPERATORS, lower_call, qualified
 
 Plain: TypeAlias = Callable[..., Any]  # the operator's own lowering, without its builder
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -47,7 +47,7 @@ def apply_bounded(builder: Builder, op: str, arguments: Sequence[Any]) -> list[A
     """Lowers one call that is given something unread, or raises `NeedsHost`."""
     first_step = len(builder.work.steps)
     try:
-        results = _apply(builder, op, partial(OPERATORS[op].lower, builder), arguments)
+        results = _apply(builder, op, partial(lower_call, builder, op), arguments)
     except UnsupportedError as error:  # of the padded sizes, so the true ones may do
         raise NeedsHost from error
     results = list(results) if isinstance(results, tuple | list) else [results]

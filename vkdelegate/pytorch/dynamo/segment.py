@@ -26,6 +26,7 @@ aten = torch.ops.aten
 
 _MOST_PROGRAMS = 32
 _LARGE = 1 << 20
+_RESIDENT = {theirs for theirs, ours in calls.DTYPES.items() if not ours.is_composite}
 
 
 class Segment(torch.nn.Module):
@@ -92,7 +93,7 @@ class Segment(torch.nn.Module):
         # AOTAutograd watches the first call through a dispatch mode, which would break the trace.
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
             module, passed = _specialize(self._module, args, constants, fixed)
-            inputs = tuple(_example(_real(args[at])) for at in passed)
+            inputs = tuple(_example(args[at]) for at in passed)
             shapes = tuple(_dynamic_shape(self._fakes[at]) for at in passed)
             if any(shapes):
                 with suppress(ExportError):  # some operators export only with fixed sizes
@@ -108,8 +109,8 @@ class _Program:
     def run(self, args: Sequence[Any], snapshots: Mapping[int, Snapshot]) -> Any:
         inputs = [
             snapshots[at].on_device(args[at], self._model)
-            if at in snapshots and args[at].dtype in calls.DTYPES
-            else _real(args[at])
+            if at in snapshots and args[at].dtype in _RESIDENT
+            else args[at]
             for at in self._passed
         ]
         return self._model(*inputs)
@@ -129,8 +130,6 @@ class _Layout:
         if isinstance(result, DeviceTensor):
             result = result.numpy()
         result = torch.as_tensor(result)
-        if self._dtype.is_complex:
-            result = torch.view_as_complex(result.contiguous())
         if self._strides is None:
             return torch.empty_permuted(result.shape, self._order, dtype=self._dtype).copy_(result)
         return torch.empty_strided(result.shape, self._strides, dtype=self._dtype).copy_(result)
@@ -171,31 +170,11 @@ def _specialize(
         size = graph.call_function(aten.sym_size.int, (copies[tensor], dim))
         copies[placeholders[at]] = size
     copies |= {placeholders[at]: args[at] for at in fixed}
-    for at in passed:
-        if _is_complex(args[at]):
-            pairs = copies[placeholders[at]]
-            copies[placeholders[at]] = graph.call_function(aten.view_as_complex.default, (pairs,))
     results: Any = graph.graph_copy(module.graph, copies)
-    graph.output(
-        tuple(
-            graph.call_function(aten.view_as_real.default, (x,))
-            if _is_complex(x.meta["val"])
-            else x
-            for x in results
-        )
-    )
+    graph.output(tuple(results))
     for node in graph.nodes:
         node.meta = {key: node.meta[key] for key in ("stack_trace",) if key in node.meta}
     return fx.GraphModule(held, graph), passed
-
-
-def _is_complex(value: Any) -> bool:
-    return torch.is_tensor(value) and value.is_complex()
-
-
-def _real(value: Any) -> Any:
-    """Complex numbers enter and leave a program as pairs."""
-    return torch.view_as_real(value.resolve_conj()) if _is_complex(value) else value
 
 
 def _example(value: Any) -> Any:
