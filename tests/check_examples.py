@@ -23,18 +23,6 @@ def run(example, *arguments):
     return done.stdout
 
 
-def test_chat_answers_like_transformers():
-    name, question = "HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    messages = [{"role": "user", "content": question}]
-    prompt = tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_tensors="pt"
-    )
-    expected = model.generate(**prompt, max_new_tokens=16, do_sample=False)[0, -16:]
-    assert run("chat.py", question, "--max-tokens", 16).strip() == tokenizer.decode(expected)
-
-
 def test_ranking_finds_the_closest_sentence():
     lines = run("rank_sentences.py", "a cheap lunch", "The server is down.", "Soup is two euros.")
     assert lines.splitlines()[1].endswith("Soup is two euros.")

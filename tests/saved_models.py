@@ -55,7 +55,7 @@ def save_bert(folder, kind=transformers.BertForSequenceClassification, **options
 
 
 def save_llama(folder, **generation):
-    config = text_config(transformers.LlamaConfig)
+    config = text_config(transformers.LlamaConfig, hidden_size=16, intermediate_size=16)
     tokenizer = byte_tokenizer(chat_template=TEMPLATE)
     return save(folder, transformers.LlamaForCausalLM, config, tokenizer, **generation)
 
@@ -64,6 +64,42 @@ def save_vit(folder):
     config = transformers.ViTConfig(**LAYERS, image_size=32, patch_size=8, num_labels=5)
     processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
     return save(folder, transformers.ViTForImageClassification, config, processor)
+
+
+def save_t5(folder):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(
+        **sizes, vocab_size=259, eos_token_id=2, decoder_start_token_id=0, initializer_factor=3.0
+    )
+    return save(folder, transformers.T5ForConditionalGeneration, config, byte_tokenizer())
+
+
+def save_llava(folder):
+    config = transformers.LlavaConfig(
+        text_config=text_config(transformers.LlamaConfig, vocab_size=260),
+        vision_config=transformers.CLIPVisionConfig(**LAYERS, image_size=16, patch_size=8),
+        image_token_index=259,
+        vision_feature_layer=-1,
+        initializer_range=0.3,
+    )
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size=16, crop_size=16),
+        byte_tokenizer(extra_special_tokens={"image_token": "<image>"}),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="{% for m in messages %}{% for p in m.content %}"
+        "{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}/{% endfor %}",
+    )
+    return save(folder, transformers.LlavaForConditionalGeneration, config, processor)
+
+
+def save_yolos(folder):
+    config = transformers.YolosConfig(
+        **LAYERS, image_size=[32, 32], patch_size=8, num_detection_tokens=4, num_labels=3
+    )
+    processor = transformers.YolosImageProcessorPil(size={"height": 32, "width": 32})
+    return save(folder, transformers.YolosForObjectDetection, config, processor)
 
 
 def save_detr(folder):

@@ -21,9 +21,7 @@ from vkdelegate.huggingface.media_export import export_media
 
 _CONTEXT, _NEW_TOKENS, _TOLERANCE = 96, 3, 1e-3
 _TEXT = list(range(20, 21 + 2 * WINDOW))
-_REASON = re.compile(
-    r"^(This model|export_causal_lm) cannot .*?: | Use vkdelegate.export, .*"
-)
+_REASON = re.compile(r"^(This model|export_causal_lm) cannot .*?: | Use vkdelegate.export, .*")
 
 
 def verdict(name: str, pictures: bool, runs: bool) -> str:

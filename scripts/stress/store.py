@@ -6,6 +6,7 @@ python -m scripts.stress.store
 from __future__ import annotations
 
 import copy
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -174,6 +175,21 @@ def conversations(path: Path) -> None:
         new = torch.stack([text[-count:] for text in texts])
         calls.append(call_of("forward", (new, *torch.tensor([starts, slots])), logits.argmax(1)))
         calls.append(call_of("logits", (torch.tensor(slots),), logits))
+    write_calls(path, calls, _TOLERANCES["fp32"])
+
+
+@stored
+def chat(path: Path) -> None:
+    """Made by the command, so it carries a tokenizer, a template and settings."""
+    from tests.saved_models import save_llama
+    from vkdelegate.cli import main
+
+    with tempfile.TemporaryDirectory() as folder:
+        model = save_llama(folder, do_sample=True, top_k=3, max_new_tokens=12, min_length=2)
+        assert main(["export", folder, "-o", str(path), "--context", "64"]) == 0
+    inputs = torch.tensor([[1, 75, 76]]), torch.tensor([0])
+    logits = model(inputs[0]).logits[0, -1]
+    calls = [call_of("forward", inputs, logits.argmax()[None]), call_of("logits", (), logits)]
     write_calls(path, calls, _TOLERANCES["fp32"])
 
 

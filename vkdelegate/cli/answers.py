@@ -28,6 +28,7 @@ _SAMPLING = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument("--image", metavar="FILE", help="a picture, for a model that sees")
     parser.add_argument("--device", help="a device's index, or part of its name")
     group = parser.add_argument_group("generation (default: the model's own settings)")
     group.add_argument("--max-tokens", type=_count, metavar="N", help="in one answer")
@@ -45,7 +46,10 @@ def open_writer(options: argparse.Namespace) -> Iterator[Writer]:
     ):
         from vkdelegate.text.writer import Writer
 
-        yield Writer(model, chosen, options.max_tokens)
+        writer = Writer(model, chosen, options.max_tokens)
+        if options.image is not None:
+            writer.look_at(options.image)
+        yield writer
 
 
 def opening(options: argparse.Namespace) -> list[Message]:

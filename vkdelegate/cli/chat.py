@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> None:
     source = answers.standard_input()
     with answers.open_writer(options) as writer:
-        writer.check_chats()
+        writer.prompts.check_chats()
         messages = answers.opening(options)
         for text in _turns(source):
             asked, shown = [*messages, {"role": "user", "content": text}], list[str]()

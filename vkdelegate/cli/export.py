@@ -25,7 +25,7 @@ from vkdelegate.errors import ExportError, needing_extras, plain
 if TYPE_CHECKING:
     from vkdelegate.pytorch.checked import Job
 
-_FOR_TRANSFORMERS = ("task", "revision", "context")
+_FOR_TRANSFORMERS = ("task", "revision", "context", "conversations")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--keep-fp32", action="append", default=[], metavar="MODULE", help="a path or a class"
     )
     parser.add_argument("--context", type=int, metavar="TOKENS", help="the longest text")
+    parser.add_argument("--conversations", type=int, metavar="N", help="held at once by a decoder")
     parser.add_argument("--native", action="store_true", help="also run without Python")
     parser.add_argument("--device", help="for the check: a device's index, or part of its name")
     parser.add_argument(
@@ -99,5 +100,7 @@ def _job(options: argparse.Namespace) -> Job:
     from vkdelegate.huggingface.hub.checkpoint import Checkpoint
     from vkdelegate.huggingface.hub.job import model_job
 
+    if options.conversations is not None:
+        chosen["conversations"] = options.conversations
     checkpoint = Checkpoint(options.model, options.revision)
     return model_job(checkpoint, checkpoint.task(options.task), options.context, chosen)

@@ -4,6 +4,7 @@ examples:
   vkdelegate generate smollm2.pte "Why is the sky blue?" --temperature 0.7
   vkdelegate generate t5.pte "Translate to German: The house is small."
   vkdelegate generate whisper.pte speech.wav
+  vkdelegate generate llava.pte "What is this?" --image photo.jpg
   vkdelegate generate smollm2.pte < question.txt
 
 The file is one that `vkdelegate export` made. It needs the `text` extra, and no torch.
@@ -12,9 +13,14 @@ The file is one that `vkdelegate export` made. It needs the `text` extra, and no
 from __future__ import annotations
 
 import argparse
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from vkdelegate.cli import answers
+from vkdelegate.cli import answers, terminal
 from vkdelegate.errors import InputError
+
+if TYPE_CHECKING:
+    from vkdelegate.text.writer import Writer
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,18 +29,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "text", nargs="?", default="-", metavar="TEXT", help="or a .wav (default: standard input)"
     )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--language", help="of a recording, such as de (default: it is detected)")
+    parser.add_argument("--translate", action="store_true", help="write a recording in English")
     answers.add_arguments(parser)
 
 
+@terminal.plain_warnings()
 def execute(options: argparse.Namespace) -> None:
-    if options.raw and options.system is not None:
-        raise InputError("--system needs the chat template, which --raw leaves out.")
     with answers.open_writer(options) as writer:
-        text = options.text
-        if text == "-":
-            text = answers.as_text(answers.standard_input().read())
-        messages = [*answers.opening(options), {"role": "user", "content": text}]
-        is_plain = options.raw or (writer.tokenizer.template is None and len(messages) == 1)
-        answers.print_answer(
-            writer, writer.complete(text) if is_plain else writer.reply(messages), []
-        )
+        answers.print_answer(writer, _answer(writer, options), [])
+
+
+def _answer(writer: Writer, options: argparse.Namespace) -> Iterator[str]:
+    if writer.hears:
+        _refuse(options, ["system", "raw"], "a model that reads sound")
+        sound = answers.standard_input().read() if options.text == "-" else options.text
+        task = "translate" if options.translate else None
+        return writer.transcribe(sound, language=options.language, task=task)
+    _refuse(options, ["language", "translate"], "a model that reads no sound")
+    if writer.only_sees:
+        _refuse(options, ["system"], "a model that reads only a picture")
+        if options.text != "-":
+            raise InputError("This model reads only the picture. Leave out the text.")
+        return writer.complete("")
+    text = options.text
+    if text == "-":
+        text = answers.as_text(answers.standard_input().read())
+    if options.raw:
+        _refuse(options, ["system"], "--raw")
+    if options.raw or (writer.prompts.tokenizer.template is None and options.system is None):
+        return writer.complete(text)
+    return writer.reply([*answers.opening(options), {"role": "user", "content": text}])
+
+
+def _refuse(options: argparse.Namespace, names: list[str], reason: str) -> None:
+    if given := [name for name in names if getattr(options, name) not in (None, False)]:
+        raise InputError(f"--{given[0]} does not go with {reason}. Leave it out.")

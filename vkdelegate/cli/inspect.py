@@ -25,7 +25,7 @@ from vkdelegate.format.graph import Graph, Role
 from vkdelegate.format.native_reader import Summary, summaries
 from vkdelegate.text.carried import DESCRIPTION, read_settings
 
-_DESCRIBED = ("id", "revision", "model", "task", "context")
+_DESCRIBED = ("id", "revision", "model", "task")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -48,15 +48,15 @@ class Finding:
 def program_job(path: str, **options: Any) -> Job:
     """For a .pt2 file, which is checked on its example inputs."""
     program = read_program(path)
-    examples = program.example_inputs
+    args, kwargs = program.example_inputs or ((), {})
 
     def measure(loaded: Model) -> float:
-        return compare(program, loaded, *examples, tolerance=float("inf")).error
+        return compare(program, loaded, args, kwargs, tolerance=float("inf")).error
 
     return Job(
         task=None,
         write=lambda target: export(program, path=target, **options),
-        measure=None if examples is None else measure,
+        measure=None if program.example_inputs is None else measure,
         is_quantized=bool(options.get("quantize")),
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50}  # as in transformers
 # The settings that `generate` lacks, with the values at which they do nothing.
-_LACKING: dict[str, Any] = {
+LACKING: dict[str, Any] = {
     "num_beams": 1,
     "typical_p": 1,
     "top_h": None,
@@ -21,12 +21,12 @@ _LACKING: dict[str, Any] = {
     "exponential_decay_length_penalty": None,
     "sequence_bias": [],
     "stop_strings": [],
-    "bad_words_ids": [],
-    "min_new_tokens": 0,
 }
 # The file of an encoder-decoder model applies these by itself.
 _LACKING_WITHOUT_ENCODER: dict[str, Any] = {
+    "bad_words_ids": [],
     "min_length": 0,
+    "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
@@ -54,5 +54,5 @@ def most_tokens(config: Mapping[str, Any], prompt_length: int) -> int | None:
 
 def unapplied(config: Mapping[str, Any], has_encoder: bool) -> list[str]:
     """The settings for which transformers would give another text."""
-    lacking = _LACKING if has_encoder else _LACKING | _LACKING_WITHOUT_ENCODER
+    lacking = LACKING if has_encoder else LACKING | _LACKING_WITHOUT_ENCODER
     return [f"{n}={config[n]}" for n, idle in lacking.items() if config.get(n, idle) != idle]

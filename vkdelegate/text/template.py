@@ -56,7 +56,7 @@ class _GenerationTag(ext.Extension):
 class _MakeDict:
     """Stands in for `dict`, whose unbound methods could change what the sandbox protects."""
 
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 

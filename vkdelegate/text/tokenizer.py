@@ -47,7 +47,7 @@ class Tokenizer:
     @property
     def end(self) -> int | None:
         """The token that ends a text."""
-        return self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))  # type: ignore[no-any-return]
+        return self._tokenizer.token_to_id(self.special_tokens.get("eos_token", ""))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:

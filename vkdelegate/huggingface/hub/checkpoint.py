@@ -79,9 +79,12 @@ class Checkpoint:
 
     def processor(self) -> Any:
         """What makes the model's inputs: a tokenizer, an image processor, several, or None."""
-        # Without its files, transformers would make a tokenizer that knows no word.
         if any(map(self._find, _PROCESSORS)):
             return self._load(transformers.AutoProcessor)
+        return self.tokenizer()
+
+    def tokenizer(self) -> Any:
+        """None without its files, where transformers would make one that knows no word."""
         return self._load(transformers.AutoTokenizer) if any(map(self._find, _TOKENIZERS)) else None
 
     def _find(self, file: str) -> Path | None:

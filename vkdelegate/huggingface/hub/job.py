@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from vkdelegate.errors import ExportError
 from vkdelegate.huggingface.hub.checkpoint import Checkpoint, saved_files
 from vkdelegate.huggingface.hub.generative import Generative
 from vkdelegate.huggingface.hub.one_pass import OnePass
@@ -23,7 +25,10 @@ def model_job(
     checkpoint: Checkpoint, task: Task, context: int | None, options: Mapping[str, Any]
 ) -> Job:
     """`options` are those of `export`."""
-    processor = checkpoint.processor()
+    is_decoder = task.generates and not checkpoint.config.is_encoder_decoder
+    if "conversations" in options and not is_decoder:
+        raise ExportError("conversations is for a decoder alone, such as Llama. Leave it out.")
+    processor = _processor(checkpoint, is_decoder)
     model, left_out = checkpoint.model(task)
     files = saved_files(
         model.config, processor, model.generation_config if task.generates else None
@@ -33,7 +38,7 @@ def model_job(
         if task.generates
         else OnePass(model, samples(model, processor, context), left_out)
     )
-    description = {"task": task.name, "model": type(model).__name__, **exporter.describe()}
+    description = {"task": task.name, "model": type(model).__name__, **exporter.describe(files)}
     if checkpoint.revision is not None:  # a folder's path is nobody else's business
         description |= {"id": checkpoint.name, "revision": checkpoint.revision}
     files[DESCRIPTION] = json.dumps(description).encode()
@@ -43,3 +48,14 @@ def model_job(
         measure=torch.no_grad()(exporter.measure),
         is_quantized=bool(options.get("quantize")),
     )
+
+
+def _processor(checkpoint: Checkpoint, is_decoder: bool) -> Any:
+    """A decoder can still chat if its processor for pictures needs a package that is absent."""
+    try:
+        return checkpoint.processor()
+    except ExportError as error:
+        if not is_decoder or (tokenizer := checkpoint.tokenizer()) is None:
+            raise
+        warnings.warn(f"The file carries only the tokenizer. {error}", stacklevel=1)
+        return tokenizer

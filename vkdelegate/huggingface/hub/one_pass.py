@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class OnePass:
         self._model, self._samples, self._sizes = model, samples.usual, _varying_sizes(samples)
         self._forward = _Forward(model, left_out)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, files: Mapping[str, bytes]) -> dict[str, Any]:
         """What lets a stand-in for the model be called like the model."""
         example = self._samples[0]
         try:

@@ -15,10 +15,11 @@ import transformers
 
 import vkdelegate
 from vkdelegate.api.model import load
-from vkdelegate.errors import ExportError, FormatError, only_our_errors
+from vkdelegate.errors import ExportError, FormatError, UnsupportedError, only_our_errors
 from vkdelegate.huggingface.hub.checkpoint import Checkpoint
 from vkdelegate.huggingface.hub.job import model_job
-from vkdelegate.huggingface.hub.stand_in import stand_in
+from vkdelegate.huggingface.hub.stand_ins import stand_in
+from vkdelegate.huggingface.hub.stand_ins.generating import WHISPER_ADVICE
 from vkdelegate.pytorch.checked import Check, write_checked
 from vkdelegate.vk import disk_cache
 
@@ -55,6 +56,8 @@ def from_pretrained(
         return stand_in(load(name, device=device))
     checkpoint = Checkpoint(name, revision)
     chosen = checkpoint.task(task)
+    if chosen.generates and checkpoint.config.model_type == "whisper":
+        raise UnsupportedError(WHISPER_ADVICE)  # before the export, which takes long
     options = {"precision": "fp32" if precision is None else precision, "quantize": quantize}
     path = _cached_path(checkpoint.fingerprint(), chosen.name, chosen.loader, context, options)
     try:

@@ -128,7 +128,7 @@ def _images(model: Any, processor: Any) -> Samples:
         if processor is not None:
             made = processor(images=images, return_tensors="pt")
             return {name: each for name, each in made.items() if isinstance(each, torch.Tensor)}
-        values = torch.tensor(np.stack(images) / 128 - 1).float().permute(0, 3, 1, 2)
+        values = torch.tensor(np.array(images) / 128 - 1).float().permute(0, 3, 1, 2)
         values = values[:, torch.arange(getattr(model.config, "num_channels", 3)) % 3]
         mask = {"pixel_mask": torch.ones_like(values[:, 0]).long()} if has_mask else {}
         return {"pixel_values": values.contiguous()} | mask

@@ -24,6 +24,9 @@ class Task:
 
 
 FEATURES = "feature-extraction"
+_PRETRAINING = ("fill-mask", "text-generation")
+_WHOLE = Task(FEATURES, "AutoModel", aliases=("image-feature-extraction", "sentence-similarity"))
+_ENCODER = Task(FEATURES, "AutoModelForTextEncoding")
 # A model's task is the first that has its class. A name may come twice, for two kinds of model.
 TASKS = (
     Task("image-text-to-text", "AutoModelForImageTextToText", True, ("image-to-text",)),
@@ -44,18 +47,20 @@ TASKS = (
     Task("depth-estimation", "AutoModelForDepthEstimation"),
     Task("audio-classification", "AutoModelForAudioClassification"),
     Task("automatic-speech-recognition", "AutoModelForCTC"),
-    Task(FEATURES, "AutoModelForTextEncoding"),  # of T5, only the encoder
-    Task(FEATURES, "AutoModel", aliases=("image-feature-extraction", "sentence-similarity")),
+    _WHOLE,
+    _ENCODER,
 )
 
 
 def find_task(config: Any, name: str | None, embeds_sentences: bool) -> Task:
     """The task of this name, or else the one that the model was saved for."""
     possible = [task for task in TASKS if task.model_classes(config)]
+    if config.is_encoder_decoder and _ENCODER in possible:  # the whole would want a target too
+        possible.remove(_WHOLE)
     saved_as = set(config.architectures or ())
     own = [t for t in possible if saved_as & {each.__name__ for each in t.model_classes(config)}]
     # sentence-transformers' models are often saved with the head that they were pretrained with.
-    if name is None and embeds_sentences and own and own[0].name == "fill-mask":
+    if name is None and embeds_sentences and own and own[0].name in _PRETRAINING:
         name = FEATURES
     if name is None:
         found = own
