@@ -5,7 +5,6 @@ import io
 import numpy as np
 import pytest
 import soundfile
-import torch
 import transformers
 from encoder_decoders import WHISPER, assert_answers_like, seeded
 

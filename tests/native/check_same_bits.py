@@ -16,6 +16,7 @@ from exporting import Wrap
 from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
+from vision import nms, random_boxes
 
 import vkdelegate
 from scripts.stress import stored
@@ -191,3 +192,21 @@ def test_stored_files_still_run_natively(library, name):
     with library.open(stored.FOLDER / f"{name}.pte", *data) as model:
         for call in file.calls:
             file.assert_outputs(call, model.run(call.method, *call.inputs))
+
+
+def test_results_whose_sizes_depend_on_data(library, path):
+    def detect(_, boxes, scores):
+        is_sure = scores > 0.5
+        kept = boxes[is_sure][nms(boxes[is_sure], scores[is_sure], 0.3)]
+        torch._check(kept.shape[0] < 30)
+        numbers = kept.shape[0], scores.max().item(), is_sure.any().item()
+        return kept, kept @ kept.T, kept.T > 50, numbers
+
+    model, boxes, scores = Wrap(detect), random_boxes(70), torch.rand(70)
+    vkdelegate.export(model, (boxes, scores), path, native=["baseline"])
+    with both(library, path, "baseline") as pair:
+        with pytest.raises(c_api.NativeError, match="breaks a condition"):
+            pair.native.run("forward", boxes.numpy(), scores.numpy() + 1)
+        for scale in (0.7, 0.0, 0.6):
+            kept, *_ = pair.run("forward", boxes, scores * scale)
+            np.testing.assert_array_equal(kept, model(boxes, scores * scale)[0], strict=True)

@@ -16,6 +16,7 @@ from vkdelegate.backend import calls
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.conditions import SIZE_ASSERTION
 from vkdelegate.backend.data_sizes import describe_check, samples
+from vkdelegate.backend.squeezing import as_traced
 from vkdelegate.backend.symbols import SYMBOLIC, Sample, depends_on_data, example
 from vkdelegate.errors import Error, InternalError, UnsupportedError, internal_error
 from vkdelegate.format.blob_checks import MAX_RANK, MAX_SIZE
@@ -34,7 +35,7 @@ def accept(node: Node, constants: Container[Node] = ()) -> Call:
         return calls.describe(node)
     if calls.name_of(node) == SIZE_ASSERTION:
         return Call("sym.check", {"self": node.args[0], "text": describe_check(node)})
-    call = calls.describe(node)
+    call = as_traced(node, calls.describe(node))
     if call.op in MARKERS:  # they only hand tensors on
         values = [operand.meta["val"] for _, operand in call.operands()]
         for value in (*values, *calls.results(node)):
@@ -163,7 +164,7 @@ def rounds_float64(node: Node) -> bool:
     """Whether the GPU takes this call on float64, but computes it in float32."""
     for sample in samples(operand.meta.get("val") for operand in node.all_input_nodes):
         with suppress(Error, NeedsHost):
-            call = calls.describe(node)
+            call = as_traced(node, calls.describe(node))
             specs = {each: spec(each.meta.get("val"), sample) for each in node.all_input_nodes}
             return is_rounded(call.op, call.arguments(specs.__getitem__))
     return False

@@ -16,7 +16,7 @@ from vkdelegate.backend.acceptance import is_dynamic_scale
 from vkdelegate.backend.calls import Call
 from vkdelegate.backend.conditions import add_checks
 from vkdelegate.backend.partition import Partition
-from vkdelegate.backend.symbols import SYMBOLIC
+from vkdelegate.backend.symbols import type_of
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
 
@@ -171,5 +171,4 @@ def _value(name: str, result: Any) -> Value:
     if result is None or isinstance(result, torch.Tensor):
         # A result that nothing uses may be absent, or of a type that the GPU lacks.
         return Value(name, calls.DTYPES.get(getattr(result, "dtype", torch.float32), DType.FLOAT32))
-    kind = result.node.pytype if isinstance(result, SYMBOLIC) else type(result)
-    return Value(name, _SCALAR_TYPES[kind], role=Role.SCALAR)
+    return Value(name, _SCALAR_TYPES[type_of(result)], role=Role.SCALAR)

@@ -14,7 +14,9 @@ import torch
 from torch.fx import Graph, Node
 
 from vkdelegate.backend import calls
+from vkdelegate.backend.calls import Call
 from vkdelegate.backend.guards import Guard
+from vkdelegate.backend.symbols import depends_on_data
 
 _FOR_ANY_RANK = frozenset(
     f"aten.{name}"
@@ -30,6 +32,7 @@ _ALONG_DIMENSIONS = frozenset(
         *("mean", "min", "prod", "sort", "sum", "topk", "var"),
     )
 )
+_INDEXED = ("aten.index", "aten.index_select", "aten.index_put", "aten.index_add")
 
 
 def squeeze_guards(graph: Graph, may_follow: Callable[[Node, Node], bool]) -> Iterator[Guard]:
@@ -42,6 +45,19 @@ def squeeze_guards(graph: Graph, may_follow: Callable[[Node, Node], bool]) -> It
         if dynamic and _rank_matters(node, may_follow):
             place = " at ".join(filter(None, ("a squeeze", calls.source_of(node))))
             yield from ((sympy.Ne(size, 1), place) for size in dynamic)
+
+
+def as_traced(node: Node, call: Call) -> Call:
+    """The same guard where a size depends on data: a squeeze that fails rather than drop that."""
+    if not squeezed_sizes(node) or "dim" not in call.args:
+        return call
+    shape, dims = call.args["self"].meta["val"].shape, call.args["dim"]
+    dims = (dims,) if isinstance(dims, int) else dims
+    kept = tuple(dim for dim in dims if depends_on_data(shape[dim]))
+    if not kept or not _rank_matters(node, lambda *_: True):
+        return call
+    others = tuple(dim for dim in dims if dim not in kept)
+    return Call("fused.squeeze_but", {"self": call.args["self"], "dim": others, "kept": kept})
 
 
 def squeezed_sizes(node: Node) -> list[Any]:
@@ -62,10 +78,20 @@ def _rank_matters(squeeze: Node, may_follow: Callable[[Node, Node], bool]) -> bo
                 return True
             if user in reached or user.op == "output" or calls.name_of(user) == "aten.view_copy":
                 continue
-            if not _suits_any_rank(user):
+            if _is_only_an_index(node, user) and calls.name_of(user) != "aten.index.Tensor":
+                continue
+            if not (_suits_any_rank(user) or _is_only_an_index(node, user)):
                 return True
             reached.append(user)
     return False
+
+
+def _is_only_an_index(node: Node, user: Node) -> bool:
+    """An index of rank 0 means what one of one element does, but for the rank of `x[index]`."""
+    if calls.without_overload(calls.name_of(user)) not in _INDEXED:
+        return False
+    roles = {name for name, operand in calls.describe(user).operands() if operand is node}
+    return roles <= {"index", "indices"}
 
 
 def _suits_any_rank(node: Node) -> bool:

@@ -31,6 +31,11 @@ def example(number: Any, sample: Sample | None = None) -> Any:
     return node.pytype(node.hint)
 
 
+def type_of(number: Any) -> type:
+    kind: type = number.node.pytype if isinstance(number, SYMBOLIC) else type(number)
+    return kind
+
+
 def hints(environment: Any) -> Sample:
     """The example's value of each symbol of the inputs. torch 2.11 has only the second name."""
     name = "backed_var_to_val" if hasattr(environment, "backed_var_to_val") else "var_to_val"

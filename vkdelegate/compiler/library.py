@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
 from vkdelegate.errors import Error, ExportError, InputError, UnsupportedError
-from vkdelegate.format.executable import Executable, Port
+from vkdelegate.format.executable import Executable
 from vkdelegate.format.flow import REPEAT
 from vkdelegate.format.graph import Graph
 from vkdelegate.format.native import Delegate, Key, Library, Rung
@@ -76,8 +76,6 @@ def _whole(job: Job, executable: Executable) -> Executable:
             f"native cannot compile {job.method!r} ahead of time, as the host would have to read "
             f"data in mid-call: {rest.reason}. {remedy}, or export without `native`."
         )
-    if any(isinstance(p, Port) and (p.counts or p.is_number) for p in executable.outputs):
-        raise ExportError(f"native cannot compile {job.method!r}: a result's size depends on data.")
     return executable
 
 

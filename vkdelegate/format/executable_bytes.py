@@ -28,7 +28,7 @@ IDENTIFIER = b"VKDX"
 BufferField = IntEnum("BufferField", "KIND SIZE NAME DATA_KEY", start=0)
 PipelineField = IntEnum("PipelineField", "MODULE SLOTS CONSTANTS SUBGROUP_SIZE IS_SLICED", start=0)
 DispatchField = IntEnum("DispatchField", "PIPELINE BINDINGS PUSH GRID LAYER KERNEL FLOPS", start=0)
-PortField = IntEnum("PortField", "DTYPE SHAPE BUFFER OFFSET NUMBER", start=0)
+PortField = IntEnum("PortField", "DTYPE SHAPE BUFFER OFFSET NUMBER COUNTS IS_NUMBER", start=0)
 ExecutableField = IntEnum(
     "ExecutableField",
     "BUFFERS PIPELINES SUBMISSIONS INPUTS OUTPUTS FAULTS OVERFLOWS PREPACKS",
@@ -131,6 +131,8 @@ class _Writer(FlatbufferWriter):
                 PortField.SHAPE: self.scalars("Q", port.shape),
                 PortField.BUFFER: Scalar("I", port.buffer),
                 PortField.OFFSET: Scalar("Q", port.offset),
+                PortField.COUNTS: self.scalars("Q", [n for pair in port.counts for n in pair]),
+                PortField.IS_NUMBER: Scalar("?", port.is_number),
             }
         )
 
@@ -214,7 +216,12 @@ def _port(table: Table, buffers: list[BufferSpec]) -> Port | bool | int | float:
     place = table.scalar(PortField.BUFFER, "I"), table.scalar(PortField.OFFSET, "Q")
     shape = table.scalars(PortField.SHAPE, "Q")
     _require_inside(table, buffers, *place, dtype.byte_size(prod(shape)))
-    return Port(dtype, shape, *place)
+    numbers = table.scalars(PortField.COUNTS, "Q")
+    counts = tuple(zip(numbers[::2], numbers[1::2]))
+    room = sum(buffer.size for buffer in buffers if buffer.kind is BufferKind.HOST)
+    if any(dim >= len(shape) or offset + 8 > room for dim, offset in counts):
+        raise table.damaged("the size of a result lies outside its buffer")
+    return Port(dtype, shape, *place, counts, table.scalar(PortField.IS_NUMBER, "?", False))
 
 
 def _require_inside(

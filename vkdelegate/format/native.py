@@ -58,3 +58,4 @@ class Library:
     pipelines: dict[PipelineSpec, int] = field(default_factory=dict)
     messages: dict[str, int] = field(default_factory=dict)
     methods: list[Method] = field(default_factory=list)
+    version: int = 1  # the oldest that can hold it

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 KEY_PREFIX = "vkdelegate.native/"
 MAGIC = b"VKDN"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
 IDENTIFIER = b"VKDL"
 

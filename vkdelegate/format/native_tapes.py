@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from vkdelegate.format.blob_layout import float_to_bits
 from vkdelegate.format.dtypes import DType
-from vkdelegate.format.executable import BufferSpec, Executable, Port
+from vkdelegate.format.executable import BufferKind, BufferSpec, Executable, Port
 from vkdelegate.format.native import Library, Resident, Rung
 
 _WORD = 0xFFFFFFFF
@@ -40,7 +40,9 @@ class Taper:
         for buffer in executable.buffers:
             words.extend((buffer.kind, *_wide(self._index(buffer) if buffer.name else buffer.size)))
         for ports in (executable.inputs, executable.outputs):
-            words.extend([len(ports), *(word for port in ports for word in _port(port))])
+            words.append(len(ports))
+            for port in ports:
+                words.extend(self._port(port, executable))
         messages, known = self._library.messages, self._library.pipelines
         for texts in (executable.faults, executable.overflows):
             words.extend([len(texts), *(messages.setdefault(t, len(messages)) for t in texts)])
@@ -58,6 +60,20 @@ class Taper:
                     words.append(len(each.push) // 4)
                     words.frombytes(each.push)
         return words.tobytes()
+
+    def _port(self, port: Port | float, executable: Executable) -> list[int]:
+        if not isinstance(port, Port):
+            return [1, NUMBER_TYPES[type(port)], *_wide(bits_of(port))]
+        shape = [word for size in port.shape for word in _wide(size)]
+        tensor = [port.dtype, len(port.shape), *shape, port.buffer, *_wide(port.offset)]
+        if not (port.counts or port.is_number):
+            return [0, *tensor]
+        self._library.version = max(self._library.version, 2)
+        if port.is_number:
+            return [3, *tensor]
+        host = [buffer.kind for buffer in executable.buffers].index(BufferKind.HOST)
+        counts = [word for dim, offset in port.counts for word in (dim, host, *_wide(offset))]
+        return [2, *tensor, len(port.counts), *counts]
 
     def _add_packed(self, prepack: Executable) -> None:
         (result,) = (prepack.buffers[p.buffer] for p in prepack.outputs if isinstance(p, Port))
@@ -78,13 +94,6 @@ class Taper:
 
 def _wide(number: int) -> tuple[int, int]:
     return number & _WORD, number >> 32 & _WORD
-
-
-def _port(port: Port | float) -> list[int]:
-    if not isinstance(port, Port):
-        return [1, NUMBER_TYPES[type(port)], *_wide(bits_of(port))]
-    shape = [word for size in port.shape for word in _wide(size)]
-    return [0, port.dtype, len(port.shape), *shape, port.buffer, *_wide(port.offset)]
 
 
 class Template(NamedTuple):

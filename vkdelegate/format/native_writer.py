@@ -38,7 +38,7 @@ def write_library(library: Library) -> tuple[str, bytes]:
     """Its key among the named data, and its bytes."""
     writer = _Writer()
     body = writer.finish(writer.library(library), layout.IDENTIFIER)
-    header = HEADER.pack(layout.MAGIC, layout.VERSION, len(body), zlib.crc32(body))
+    header = HEADER.pack(layout.MAGIC, library.version, len(body), zlib.crc32(body))
     return layout.KEY_PREFIX + hashlib.sha256(body).hexdigest()[:32], header + body
 
 

@@ -16,6 +16,10 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 
 # What to say if the text of an exception holds one of these phrases.
 _CAUSES = {
+    ("extract specialized integer from data-dependent",): (
+        "it needs as a plain int a number that depends on data. Write x.item() for int(x), and "
+        "x.shape[0] for len(x), and do not loop over such a size."
+    ),
     ("data-dependent", "Data-dependent"): (
         "Python code needs the data in a tensor, as `if x.any():` and `assert` do. Use torch.where "
         "or torch.cond to choose, and torch._check to assert."

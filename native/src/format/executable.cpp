@@ -6,6 +6,9 @@
 namespace vkd {
 namespace {
 
+// The first word of a port, where it is not a plain tensor.
+constexpr uint32_t kKnownNumber = 1, kCountedTensor = 2, kComputedNumber = 3;
+
 // Follows the grammar at the top of native.fbs.
 class TapeReader {
  public:
@@ -40,11 +43,11 @@ class TapeReader {
 
   template <typename Item>
   std::vector<Item> list(Item (TapeReader::*item)()) {
-    const uint32_t count = word();
-    if (count > tape_.size() - position_) damaged("an executable ends early");
+    const uint32_t length = word();
+    if (length > tape_.size() - position_) damaged("an executable ends early");
     std::vector<Item> items;
-    items.reserve(count);
-    for (uint32_t index = 0; index < count; ++index) items.push_back((this->*item)());
+    items.reserve(length);
+    for (uint32_t index = 0; index < length; ++index) items.push_back((this->*item)());
     return items;
   }
 
@@ -63,9 +66,12 @@ class TapeReader {
 
   Port port() {
     Port port{};
-    port.is_number = word() != 0;
+    const uint32_t form = word();
+    if (form > kComputedNumber) damaged("it has an impossible input or output");
+    port.is_computed = form == kComputedNumber;
+    port.is_number = form == kKnownNumber || port.is_computed;
     port.tensor.dtype = static_cast<int32_t>(word());
-    if (port.is_number) {
+    if (form == kKnownNumber) {
       port.number = static_cast<int64_t>(wide());
     } else {
       port.tensor.rank = word();
@@ -76,20 +82,31 @@ class TapeReader {
       port.buffer = word();
       port.offset = wide();
     }
+    if (form == kCountedTensor) port.counts = list(&TapeReader::count);
     return port;
   }
+
+  Count count() { return {word(), word(), wide()}; }  // braces are evaluated in order
 
   Port checked(Port port) const {
     port.tensor.dtype = stored_dtype(port.tensor.dtype, port.is_number);
     const auto bytes = byte_size(port.tensor);
     if (!bytes) damaged("it has a tensor of ", describe(port.tensor));
     port.tensor.bytes = *bytes;
-    if (port.is_number) return port;
-    check_range(port.buffer, port.offset, *bytes);
-    if (!is_mapped(result_.buffers[port.buffer].kind)) {
-      damaged("an input or an output lies where the host cannot reach");
+    if (port.is_number && port.tensor.rank) damaged("it has a number with a shape");
+    if (!port.is_number || port.is_computed) check_mapped(port.buffer, port.offset, *bytes);
+    for (const Count& each : port.counts) {
+      if (each.axis >= port.tensor.rank) damaged("it counts a dimension that a result lacks");
+      check_mapped(each.buffer, each.offset, sizeof(int64_t));
     }
     return port;
+  }
+
+  void check_mapped(uint32_t buffer, uint64_t offset, uint64_t bytes) const {
+    check_range(buffer, offset, bytes);
+    if (!is_mapped(result_.buffers[buffer].kind)) {
+      damaged("an input or an output lies where the host cannot reach");
+    }
   }
 
   std::string_view message() { return pick(library_->messages(), word(), "message").string_view(); }

@@ -31,12 +31,21 @@ struct Buffer {
   uint32_t resident;  // its index in the rung, if it is one
 };
 
+// Where a call leaves the true size of one dimension of a result, as an int64.
+struct Count {
+  uint32_t axis;
+  uint32_t buffer;
+  uint64_t offset;
+};
+
 struct Port {
-  vkd_tensor tensor;  // without `data`
+  vkd_tensor tensor;  // without `data`. Where it has counts, its sizes are their bounds.
   bool is_number;
   int64_t number;  // a double is its bits
   uint32_t buffer;
   uint64_t offset;
+  bool is_computed;  // a number that the call leaves in the buffer. There a double is a float.
+  std::vector<Count> counts;
 };
 
 struct Binding {

@@ -9,7 +9,7 @@
 namespace vkd {
 namespace {
 
-constexpr uint32_t kLibraryVersion = 1;
+constexpr uint32_t kLibraryVersion = 2;
 constexpr size_t kVersionAt = 4, kSizeAt = 8, kChecksumAt = 12, kHeaderBytes = 16;
 constexpr uint32_t kSpirvMagic = 0x07230203;
 constexpr size_t kSpirvHeaderWords = 5;

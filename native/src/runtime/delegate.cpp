@@ -85,9 +85,9 @@ size_t Delegate::find_variant(Span<vkd_tensor> inputs) const {
 Delegate::Plan& Delegate::record(size_t variant) {
   Executable executable = read_variant(program_.library, program_.rung, stored_, variant);
   Key key;
-  for (const auto& [tensor, is_number, number, buffer, offset] : executable.inputs) {
-    if (is_number) key.push_back(number);
-    key.insert(key.end(), tensor.shape, tensor.shape + tensor.rank);
+  for (const Port& port : executable.inputs) {
+    if (port.is_number) key.push_back(port.number);
+    key.insert(key.end(), port.tensor.shape, port.tensor.shape + port.tensor.rank);
   }
   const int64_t* listed = numbers(stored_.keys()).data() + variant * stored_.key_length();
   if (!std::equal(key.begin(), key.end(), listed, listed + stored_.key_length()) ||

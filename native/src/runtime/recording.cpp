@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "format/tensor.h"
+
 namespace vkd {
 namespace {
 
@@ -131,6 +133,34 @@ void Recording::run(Span<vkd_tensor> inputs) {
   lane_.execute(commands_);
   for (const Allocation* memory : mapped_) memory->invalidate();
   check_flags();
+  read_numbers();
+}
+
+template <typename Number>
+Number Recording::read(uint32_t buffer, uint64_t offset) const {
+  Number number{};
+  std::memcpy(&number, memory_[buffer]->data() + offset, sizeof number);
+  return number;
+}
+
+// The results, and the sizes of results, that depend on data.
+void Recording::read_numbers() {
+  for (size_t at = 0; at < outputs_.size(); ++at) {
+    Port& port = executable_.outputs[at];
+    vkd_tensor& output = outputs_[at];
+    if (port.is_computed && output.dtype == VKD_FLOAT64) {
+      const double wide = read<float>(port.buffer, port.offset);
+      std::memcpy(&port.number, &wide, sizeof wide);
+    } else if (port.is_computed) {
+      std::memcpy(&port.number, memory_[port.buffer]->data() + port.offset, output.bytes);
+    }
+    if (port.counts.empty()) continue;
+    for (const auto& [axis, buffer, offset] : port.counts) {
+      const int64_t bound = port.tensor.shape[axis];
+      output.shape[axis] = std::clamp<int64_t>(read<int64_t>(buffer, offset), 0, bound);
+    }
+    output.bytes = byte_size(output).value_or(0);
+  }
 }
 
 void Recording::check_flags() {

@@ -29,6 +29,10 @@ class Recording {
   std::vector<VkDescriptorSet> make_descriptor_sets(const Context& context,
                                                     const Pipelines& pipelines);
   void check_flags();
+  void read_numbers();
+
+  template <typename Number>
+  Number read(uint32_t buffer, uint64_t offset) const;
 
   Lane& lane_;
   Executable executable_;

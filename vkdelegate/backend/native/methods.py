@@ -8,7 +8,7 @@ import torch
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.partition import Partition
-from vkdelegate.backend.symbols import SYMBOLIC, SymbolTable, example
+from vkdelegate.backend.symbols import SYMBOLIC, SymbolTable, type_of
 from vkdelegate.format.graph import size_bounds
 from vkdelegate.format.native import Method, Parameter
 from vkdelegate.format.native_tapes import NUMBER_TYPES
@@ -63,7 +63,7 @@ def _parameters(partition: Partition) -> tuple[tuple[Parameter, ...], tuple[Para
 
 def _parameter(name: str, value: Any, symbols: SymbolTable) -> Parameter:
     if not isinstance(value, torch.Tensor):
-        return Parameter(name, NUMBER_TYPES[type(example(value))], is_number=True)
+        return Parameter(name, NUMBER_TYPES[type_of(value)], is_number=True)
     if value.dtype not in calls.DTYPES:
         raise _Obstacle(f"{name!r} is a tensor of {value.dtype}")
     bounds = [size_bounds(symbols.symbols, size) for size in symbols.shape(value)]

@@ -153,7 +153,7 @@ def scatter(
         source = Padded.of(source)
         only_if(source.rank == at.rank)
         only_if(all(is_same(source.sizes[d], at.sizes[d]) for d in {*source.dims, *at.dims}))
-        source = source.tensor
+        source = filled(builder, source, 0)
     safe = _into(builder, x, dim, at, from_end=False, other=x.tensor.shape[dim])
     return _with_spare(builder, x, dim, lambda target: plain(target, dim, safe, source, *options))
 

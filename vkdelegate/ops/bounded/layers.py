@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
+from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.expr import Position, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
-from vkdelegate.ir.unread import Bounded, Padded, Size, cut, holds_unread
+from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, cut, holds_unread, is_same
 from vkdelegate.ops.arguments import per_dimension
 from vkdelegate.ops.bounded.numbers import calculate, ensure_that
 from vkdelegate.ops.bounded.padding import (
@@ -21,6 +24,7 @@ from vkdelegate.ops.bounded.padding import (
     sizes_of,
 )
 from vkdelegate.ops.bounded.table import Plain, only_if, rule
+from vkdelegate.ops.matmul import matmul as product_of
 
 
 def _factors(builder: Builder, a: Bounded, b: Bounded) -> tuple[Tensor, Tensor, list[Extent]]:
@@ -49,6 +53,35 @@ def addmm(
     return cut(plain(fitted(builder, bias, shape).tensor, left, right, *scales), sizes_of(shape))
 
 
+@rule("fused::attention")
+def written_out_attention(
+    builder: Builder, plain: Plain, weights: Bounded, value: Bounded, *origins: Any
+) -> Bounded:
+    return matmul(builder, partial(product_of, builder), weights, value)
+
+
+@rule("scaled_dot_product_attention")
+def attention(builder: Builder, plain: Plain, *arguments: Any) -> Bounded:
+    """The keys in the padding are masked."""
+    (query, key, value), (mask, *options) = map(Padded.of, arguments[:3]), arguments[3:]
+    only_if(not holds_unread(options) and query.rank == key.rank == value.rank)
+    keys, last = extents(key)[-2], query.rank - 1
+    for dim in {*query.dims, *key.dims, *value.dims} - {last - 1}:
+        only_if(dim < last and all(is_same(x.sizes[dim], query.sizes[dim]) for x in (key, value)))
+    only_if(keys != (1, 1) or last - 1 not in value.dims)
+    value = fitted(builder, value, [keys, None])
+    if mask is not None:
+        mask = filled(builder, fitted(builder, mask, [*extents(query)[:-1], keys]), 0)
+    if isinstance(keys[1], Unread):
+        is_key = Position(keys[0]) < keys[1].tensor
+        if mask is None or not mask.is_float:
+            mask = builder.compute(is_key if mask is None else is_key & mask, DType.BOOL)
+        else:
+            mask = builder.compute(where(is_key, mask, -inf), mask.dtype)
+    result = plain(*[filled(builder, x, 0) for x in (query, key, value)], mask, *options)
+    return cut(result, [*query.sizes[:-1], value.sizes[-1]])
+
+
 def _register(leading: Callable[..., int], *names: str) -> None:
     @rule(*names)
     def lower(builder: Builder, plain: Plain, x: Bounded, *options: Any) -> Any:
@@ -70,7 +103,7 @@ def _all_but(count: int) -> Callable[..., int]:
 _register(_all_but(1), "linear", "fused::linears", "fused::rms_norm")
 _register(lambda rank, shape, *options: rank - len(shape), "native_layer_norm", "rms_norm")
 _register(_all_but(3), "pixel_shuffle", "pixel_unshuffle")
-_register(_all_but(2), "tril", "triu")
+_register(lambda rank, *options: rank, "tril", "triu")  # a corner of a triangle is one too
 for _count in (1, 2, 3):
     _pools = "max_pool{}d max_pool{}d_with_indices avg_pool{}d adaptive_max_pool{}d"
     _pools += " adaptive_avg_pool{}d _adaptive_avg_pool{}d reflection_pad{}d replication_pad{}d"

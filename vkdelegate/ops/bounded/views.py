@@ -14,8 +14,10 @@ from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, hol
 from vkdelegate.ops.bounded.indexing import index_within
 from vkdelegate.ops.bounded.numbers import calculate, ensure_that
 from vkdelegate.ops.bounded.padding import Extent, common, extents, fitted, room_for, sizes_of
-from vkdelegate.ops.bounded.table import Plain, only_if, rule
+from vkdelegate.ops.bounded.table import Plain, only_if, rule, take_unread
 from vkdelegate.ops.promotion import promote_types
+from vkdelegate.ops.table import operator
+from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.views import with_copies
 
 
@@ -51,6 +53,19 @@ def squeeze(builder: Builder, plain: Plain, x: Padded, dims: Any = None) -> Boun
     kept = [dim for dim, size in enumerate(x.sizes) if dim not in chosen or size != 1]
     tensor = builder.reshape(x.tensor, [x.tensor.shape[dim] for dim in kept])
     return cut(tensor, [x.sizes[dim] for dim in kept])
+
+
+@operator("fused::squeeze_but", traits=Trait.VIEW)
+def squeeze_but(builder: Builder, x: Bounded, dims: Sequence[int], kept: Sequence[int]) -> Bounded:
+    """Later calls count on the `kept` dimensions, which PyTorch would drop at a size of 1."""
+    x = Padded.of(x)
+    problem = "squeeze met a size of 1 that depends on data. Name the dimension to drop"
+    for dim in kept:
+        ensure_that(builder, "ne", x.sizes[dim], 1, problem)
+    return squeeze(builder, squeeze_but, x, dims)
+
+
+take_unread("fused::squeeze_but")
 
 
 @rule(*with_copies("expand"))
