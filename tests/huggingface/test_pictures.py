@@ -8,6 +8,7 @@ from harness import assert_matches
 
 import vkdelegate
 from scripts.architectures.tiny import tiny_model, tiny_picture
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.media import Placement
 from vkdelegate.huggingface.media import Tower
 
@@ -41,6 +42,9 @@ def test_each_prompt_sees_its_own_pictures(llava):
     one, pixels = [5, 6, *[PLACEHOLDER] * 16, 7], torch.randn(2, 3, 16, 16)
     assert_sees_like(*llava, one + one[1:], pixel_values=pixels)
     assert_sees_like(*llava, one, pixel_values=pixels[1:])
+    with Inspector(llava[1]).watching() as calls:  # a later turn about the same picture
+        assert_sees_like(*llava, [*one, 8, 9], pixel_values=pixels[1:].clone())
+    assert max(x.shape[1] for call in calls for x in call.inputs if x.ndim == 2) == 2
     assert_sees_like(*llava, [5, 6, *range(30, 44)])
 
 

@@ -40,7 +40,7 @@ class Answer:
     settings: Settings
     seed: int | None
     begin: Callable[[], None]  # what the model must be told before the prompt
-    has_inputs: bool  # its cache then depends on more than its tokens
+    inputs: object  # stands for what `begin` tells it. Only equal ones share their tokens.
     edit: Edit | None = None  # on the host, before each token is chosen
     # For its reader: tokens, and at last None or what to raise.
     ready: deque[int | InputError | None] = field(default_factory=deque)
@@ -85,7 +85,6 @@ class Conversations:
         self._slots = [Slot(n, switch, can_go_back) for n in range(count)]  # the latest used last
         # An answer that its reader has dropped gives up its slot by itself.
         self._owners: WeakValueDictionary[Slot, Answer] = WeakValueDictionary()
-        self._with_inputs: set[Slot] = set()
         self._changes: int | None = None  # the file's, when the slots last held what they say
         self._sampler: Sampler | None = None
 
@@ -130,9 +129,9 @@ class Conversations:
     def _read_prompt(self, model: Model, answer: Answer) -> None:
         slot = answer.slot or self._seat(answer)
         self._mark_used(slot)
-        if answer.has_inputs or slot in self._with_inputs:
+        if slot.inputs != answer.inputs:
             slot.forget()
-        (self._with_inputs.add if answer.has_inputs else self._with_inputs.discard)(slot)
+            slot.inputs = answer.inputs
         try:
             answer.begin()
             for start, end in slot.prepare_for(answer.tokens):

@@ -61,13 +61,14 @@ def generate(
     if not isinstance(max_tokens, Integral) or max_tokens < 0:
         raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
     settings = checked_settings(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    identity = object() if inputs else None  # an encoder's short prompt is not worth keeping
     if media.FILE in model.files:
-        begin = media.media_call(model, inputs, tokens, conversations.context)
+        begin, identity = media.media_call(model, inputs, tokens, conversations.context)
     else:
         most = min(int(max_tokens), conversations.context + 1)
         begin = _beginning(model, inputs, len(tokens), most)
     longest = len(tokens) + int(max_tokens)
-    answer = Answer(tokens, longest, stops, settings, seed, begin, has_inputs=bool(inputs))
+    answer = Answer(tokens, longest, stops, settings, seed, begin, identity)
     return conversations.stream(model, answer)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 from zipfile import BadZipFile
 
@@ -78,8 +79,13 @@ class Placement:
         return [is_feature, positions]
 
 
-def media_call(model: Model, inputs: Any, tokens: list[int], context: int) -> Callable[[], None]:
-    """The call that gets the model ready for this prompt. The inputs are checked now."""
+def media_call(
+    model: Model, inputs: Any, tokens: list[int], context: int
+) -> tuple[Callable[[], None], bytes]:
+    """The call that gets the model ready for this prompt, and a digest of its pictures.
+
+    The inputs are checked now.
+    """
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}.")
     placement, encode = Placement.from_bytes(model.files[FILE]), model.method("encode")
@@ -96,7 +102,8 @@ def media_call(model: Model, inputs: Any, tokens: list[int], context: int) -> Ca
                 encode(where, **picture)
             model.method("mark")(*placement.marks(places, context))
 
-    return begin
+    arrays = [conversion.on_host(each) for picture in pictures for each in picture.values()]
+    return begin, sha256(b"".join(each.tobytes() for each in arrays)).digest()
 
 
 def _array(name: str, value: Any) -> _Array:

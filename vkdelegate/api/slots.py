@@ -21,6 +21,7 @@ class Slot:
     can_go_back: bool  # a recurrent layer keeps only what it has made of all its tokens
     tokens: list[int] = field(default_factory=list)
     last_part: Span = (0, 0)  # of the latest prompt
+    inputs: object = None  # stands for all else that the model was given with those tokens
 
     def forget(self) -> None:
         self.tokens, self.last_part = [], (0, 0)

@@ -164,7 +164,9 @@ class _Listener:
             self._encode(features)
             expect(self._model, len(prompt), longest)
 
-        answer = Answer([*prompt], longest, stops, self._settings, self._seed, begin, True, edit)
+        answer = Answer(
+            [*prompt], longest, stops, self._settings, self._seed, begin, object(), edit
+        )
         return self._conversations.stream(self._model, answer)
 
     def _warn_if_full(self, length: int) -> None:

@@ -42,6 +42,11 @@ class CacheUse:
     bias: Tensor | None = None  # [head, distance]
 
     @property
+    def distances(self) -> int:
+        """How far back the first of four keys can lie before all four have the last bias."""
+        return 0 if self.bias is None else self.bias.shape[1] + 3
+
+    @property
     def constants(self) -> dict[str, int]:
         return {
             "CAUSAL": self.is_causal,
@@ -124,7 +129,7 @@ def flash_attention(
     }
     if cached:
         constants |= cached.constants
-        constants["DISTANCES"] = 0 if cached.bias is None else cached.bias.shape[1]
+        constants["DISTANCES"] = cached.distances
     inputs = {"query": query, "key": key, "value": value}
     push = pushed(
         batches=batches,
@@ -164,13 +169,13 @@ def _mask_source(builder: Builder, bias: Expr, shape: Shape) -> Chain:
 
 
 def _facts_and_bias(builder: Builder, cached: CacheUse, batches: int, heads: int) -> Chain:
-    distances = 0 if cached.bias is None else cached.bias.shape[1]
-    shape = batches, 1, heads, 1, 1, 4 + round_up(distances, 4)
-    _, _, head, _, _, column = positions(shape)
+    shape = batches, 1, heads, 1, 1 + cached.distances, 4
+    _, _, head, _, quad, column = positions(shape)
     value = cached.facts(column, (heads, 1))
     if cached.bias is not None:  # looked up for every score, so it is worked out only once
-        bias = builder.take(cached.bias, [head, clamp(column - 4, 0, distances - 1)])
-        value = builder.compute(where(column < 4, value, bias), DType.FLOAT32, shape, range(6))
+        last = cached.bias.shape[1] - 1
+        bias = builder.take(cached.bias, [head, clamp(quad - 1 - column, 0, last)])
+        value = builder.compute(where(quad < 1, value, bias), DType.FLOAT32, shape, range(6))
     return builder.source(value, shape, 4, _OWN_BINDINGS)
 
 

@@ -1,7 +1,7 @@
 // What both attention kernels share. Strides are for the batch, the head and the position.
 // The sink is [batch, head, query] by value column. The source is a mask to add, the same by key.
 // Where the keys are a cache, it is [batch, head] by a quad of facts, as in attention_cached.comp,
-// and then the bias for each of DISTANCES.
+// and then for each of DISTANCES the biases of a key that far back and of the next three.
 
 layout(push_constant) uniform Parameters {
     uint batches, heads, heads_per_key_head, queries, keys;
@@ -37,7 +37,7 @@ layout(constant_id = 23) const uint DISTANCES = 0;
 layout(constant_id = 26) const bool MASKS_BY_KEY = false;  // alike for every query, as padding does
 
 const bool ADDS_TO_EVERY_SCORE = MASKED || DISTANCES > 0;
-const uint SOURCE_COLUMNS = 4 + (DISTANCES + 3) / 4 * 4;
+const uint SOURCE_COLUMNS = 4 + 4 * DISTANCES;
 
 // Scores are kept in units of log 2, and finite ones above LOWEST.
 const float LOWEST = -1e37;
@@ -83,10 +83,8 @@ vec4 score_bias(uint query, uint key) {
         }
     }
     if (DISTANCES > 0) {
-        [[unroll]] for (uint i = 0; i < 4; i++) {
-            uint column = 4 + min(past_keys + query - key - i, DISTANCES - 1);
-            bias[i] = in_log2(fetch4(matrix, column & ~3u, SOURCE_COLUMNS, 0)[column % 4]);
-        }
+        bias = fetch4(matrix, 4 + 4 * min(past_keys + query - key, DISTANCES - 1), SOURCE_COLUMNS, 0);
+        [[unroll]] for (uint i = 0; i < 4; i++) bias[i] = in_log2(bias[i]);
     }
     uint start = start_key_of(query);  // keys before it wrap around to huge ones
     return mix(vec4(HIDDEN), bias, lessThan(key - start + uvec4(0, 1, 2, 3), uvec4(end_key_of(query) - start)));
