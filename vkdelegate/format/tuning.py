@@ -148,6 +148,7 @@ class Tuning:
     # Products. Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
     cooperative_tiles: tuple[ProductTile, ...] = (
         ProductTile(128, 128, 64, 2, 2),
+        ProductTile(96, 128, 64, 2, 2),
         ProductTile(128, 64, 64, 4, 2),
         ProductTile(128, 32, 64, 4, 1),
         ProductTile(64, 64, 64, 2, 2),
