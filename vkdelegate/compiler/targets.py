@@ -68,6 +68,7 @@ _CAUTIOUS = Tuning(
     portable_attention_tiles=SMALL_ATTENTION_TILES,
     most_unrolled_depth=16,
     lean_integer_products=True,
+    least_winograd_channels=_ANY,  # it trades arithmetic for memory, which small GPUs lack more
     # Watchdogs allow about two seconds. A core that makes 50 GFLOP/s gets through this in 10 ms.
     work_per_core_and_submission=0.5e9,
 )
@@ -91,6 +92,7 @@ _RDNA = replace(
     ),
     dot_tiles=SMALL_DOT_TILES,
     most_unrolled_depth=32,
+    least_winograd_channels=512,  # twice NVIDIA's, for about half its bandwidth an operation
     work_per_core_and_submission=2e9,  # as ggml, which met the watchdog on small parts
 )
 # A thread has 128 registers for each lane of the narrowest subgroup. A core is like one of RDNA's.

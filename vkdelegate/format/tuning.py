@@ -200,6 +200,10 @@ class Tuning:
     most_cache_splits: int = 8
     least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
 
+    # 3x3 convolutions without matrix units. See kernels/winograd.py.
+    least_winograd_channels: int = 256
+    least_winograd_blocks: int = 128  # of 2x2 results. Fewer do not repay the larger filters.
+
     # Grouped and depthwise convolutions.
     least_group_width: int = 32  # channels. On matrix units, narrower groups are joined.
     depthwise_strip: int = 4  # the neighbouring pixels that share their loads

@@ -10,8 +10,8 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape, as_expr, call, clamp, positions, where
 from vkdelegate.ir.tensor import Tensor
-from vkdelegate.kernels import gemm
-from vkdelegate.kernels.operands import is_half
+from vkdelegate.kernels import gemm, winograd
+from vkdelegate.kernels.operands import is_half, multiplies_in_half
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
@@ -99,6 +99,10 @@ def _convolve(
             )
         if window.size == window.stride and max(window.dilation) == 1 and channels % 8:
             return _multiply_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
+    if groups == 1 and not multiplies_in_half(builder, image, filters):
+        operands = image.select(-2, 0), filters.select(0, 0), size, window
+        if winograd.suits(builder, *operands):
+            return winograd.convolve(builder, *operands)
     if (joined := _groups_to_join(builder, filters)) > 1:
         image = builder.reshape(image, (*image.shape[:-2], groups // joined, joined * channels))
         filters = builder.prepacked(_block_diagonal, filters, joined)

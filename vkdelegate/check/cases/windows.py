@@ -19,8 +19,9 @@ def convolution(s: Sketch) -> None:
     s.expect(s.call("aten.relu", result), np.maximum(expected, 0))
 
 
+@case(tuning={"least_winograd_channels": 0, "least_winograd_blocks": 0})
 @case(tiled=True, tuning={"splits": (1,), "window_load_microseconds": 1e3}, half=True)
-def convolution_by_patches(s: Sketch) -> None:
+def unstrided_convolution(s: Sketch) -> None:
     image, filters = s.floats(2, 32, 19, 21), s.floats(72, 32, 3, 3)
     operands = s.input(image), s.weight(filters), None
     result = s.call("aten.convolution", *operands, (1, 1), (1, 1), (1, 1), False, (0, 0), 1)
