@@ -204,6 +204,8 @@ def small_matrices(net: Network, *shape: int) -> None:
     given, types = net.given(*shape), [DType.FLOAT32, DType.INT32]
     net.returns(net.call_for_many("aten.linalg_inv_ex", given, True, gives=types)[0], *shape)
     net.returns(net.call("aten.cholesky", given, False), *shape)
+    vectors = net.call_for_many("aten._linalg_svd", given, True, True, None, gives=3 * _FLOAT)[0]
+    net.returns(vectors, *shape)
 
 
 _BOTH, _HALF, _SINGLE = ("fp16", "fp32"), ("fp16",), ("fp32",)

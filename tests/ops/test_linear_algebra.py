@@ -2,8 +2,9 @@ import math
 
 import pytest
 import torch
-from harness import check, rand
+from harness import assert_matches, check, rand
 from layouts import check_rejects, check_strided, seeds
+from sampling import draw
 from torch import linalg
 
 
@@ -82,7 +83,7 @@ def test_factors_and_their_uses(level):
         )
 
     kernels = check(results, regular(7, 5), rand(7, 5, 5))
-    assert {"factor lu", "substitute"} <= set(kernels)
+    assert {"factor", "substitute"} <= set(kernels)
 
 
 def test_a_batch_that_exceeds_a_binding(restrict):
@@ -129,3 +130,11 @@ def test_the_checked_forms_raise(baseline, function, problem, others):
     valid = positive(5, 3)
     invalid = [[flawed()], *([valid * each] for each in others)]
     check_rejects(function, [valid], *invalid, match=problem)
+
+
+def test_matrix_exponentials():
+    turns = rand(4, 3, 3) * torch.tensor([0, 1e-3, 1, 20])[:, None, None]
+    a = torch.cat([turns - turns.mT, rand(2, 3, 3), -30 * torch.eye(3)[None]])
+    for found, exact in zip(*draw(torch.matrix_exp, a), a.double().matrix_exp(), strict=True):
+        assert_matches(found, exact.float())
+    check_rejects(torch.matrix_exp, [a * 0], [a * 1e9], match="too large")

@@ -53,3 +53,25 @@ def test_fp16_rounds_no_matrix_that_is_inverted():
 def test_a_large_matrix_is_refused_with_the_reason():
     with pytest.raises(vkdelegate.ExportError, match="up to 32x32, not 33x33"):
         export(Wrap(lambda self, a: a.inverse()), torch.eye(33))
+
+
+def test_what_is_built_on_singular_values():
+    def fit(self, a, b):
+        u, _, vh = linalg.svd(a.mT @ b)
+        flat = a * torch.tensor([1, 1, 0])
+        ranks = linalg.matrix_rank(flat)
+        return u @ vh, linalg.pinv(flat), linalg.pinv(a, atol=2.0), ranks, linalg.cond(a)
+
+    model, inputs = Wrap(fit), (torch.randn(2, 7, 3), torch.randn(2, 7, 3))
+    exported = export(model, *inputs)
+    assert exported.graph
+    assert_matches(exported, model, inputs)
+
+
+def test_torch_compile_leaves_a_large_matrix_to_pytorch():
+    def inverses(a):
+        return a[:3, :3].inverse() * 2, a.inverse()
+
+    a = torch.eye(33) + 0.1
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(inverses, backend="vkdelegate")(a), inverses(a))

@@ -1,4 +1,4 @@
-"""Factoring batches of small square matrices, and solving triangular systems."""
+"""Factoring batches of small matrices, and solving triangular systems."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from vkdelegate.ir.expr import Expr, broadcast_shapes
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import Tensor, ceil_div
-from vkdelegate.kernels.launch import group_size
 
 LARGEST_ORDER = 32
-_GROUP_SIZE = 64  # each invocation keeps a row in the shared memory that every device has
+_SHARED_FLOATS = 4095  # every device has room for these, and a word more
+_GROUP_SIZE = 64  # invocations that can each keep a row there
+_PASSES = {"factor": 1, "householder": 4, "jacobi": 80}  # roughly, in cubes of the order
 
 
 class Factors(NamedTuple):
@@ -37,25 +38,58 @@ def factor(builder: Builder, matrices: Tensor, is_cholesky: bool = False) -> Fac
         return Factors(matrices, rows, rows, sound, even)
     # Four notes follow each row, so that one sink takes all the results.
     result = builder.empty((*batch, order, order + 4), DType.FLOAT32)
-    size, rank = group_size(builder.features, _GROUP_SIZE), len(batch) + 1
-    chains = builder.source(matrices, matrices.shape, rank), sink_into(result, rank)
-    for source, sink in builder.pieces(len(batch), *chains):
-        count = source.rows // order
-        builder.add(
-            Step(
-                "factor",
-                ceil_div(count, size // order),
-                {"GROUP_SIZE": size, "ORDER": order, "IS_CHOLESKY": is_cholesky},
-                pushed(matrices=count),
-                source=source,
-                sink=sink,
-                variant="cholesky" if is_cholesky else "lu",
-                flops=count * order**3,
-            )
-        )
+    constants = {"ORDER": order, "IS_CHOLESKY": is_cholesky}
+    _add_teams(builder, "factor", constants, _GROUP_SIZE // order, matrices, result)
     swaps, destinations, failure, parity = (result.select(-1, order + at) for at in range(4))
     notes = swaps, destinations, failure.select(-1, 0), parity.select(-1, 0)
     return Factors(result.narrow(-1, 0, order), *notes)
+
+
+def reflect(builder: Builder, matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The square Q, and R. No matrix may be empty."""
+    *batch, rows, columns = matrices.shape
+    result = builder.empty((*batch, columns + rows, rows), DType.FLOAT32)
+    constants, teams = {"ROWS": rows, "COLUMNS": columns}, _GROUP_SIZE // (columns + rows)
+    _add_teams(builder, "householder", constants, teams, matrices.transpose(), result)
+    return result.narrow(-2, columns, rows), result.narrow(-2, 0, columns).transpose()
+
+
+def rotate(builder: Builder, matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """A V, whose columns are orthogonal, and the rotation V. A must be scaled to about 1."""
+    *batch, rows, columns = matrices.shape
+    result = builder.empty((*batch, columns, rows + columns), DType.FLOAT32)
+    teams = min(
+        _GROUP_SIZE // ceil_div(columns, 2), _SHARED_FLOATS // (columns * (rows + columns | 1))
+    )
+    constants = {"ROWS": rows, "COLUMNS": columns, "TEAMS": teams}
+    _add_teams(builder, "jacobi", constants, teams, matrices.transpose(), result)
+    return result.narrow(-1, 0, rows).transpose(), result.narrow(-1, rows, columns).transpose()
+
+
+def _add_teams(
+    builder: Builder,
+    shader: str,
+    constants: dict[str, int],
+    teams: int,
+    matrices: Tensor,
+    result: Tensor,
+) -> None:
+    """A workgroup has this many teams, each with a matrix that it reads and writes by rows."""
+    rank = matrices.rank - 1
+    chains = builder.source(matrices, matrices.shape, rank), sink_into(result, rank)
+    for source, sink in builder.pieces(rank - 1, *chains):
+        count = source.rows // matrices.shape[-2]
+        builder.add(
+            Step(
+                shader,
+                ceil_div(count, teams),
+                {"GROUP_SIZE": _GROUP_SIZE, **constants},
+                pushed(matrices=count),
+                source=source,
+                sink=sink,
+                flops=count * _PASSES[shader] * max(matrices.shape[-2:]) ** 3,
+            )
+        )
 
 
 def substitute(
@@ -82,14 +116,14 @@ def _substitute(builder: Builder, matrices: list[Tensor], constants: dict[str, i
         for span in halves(count):
             _substitute(builder, [each.narrow(0, *span) for each in matrices], constants)
         return
-    size, rows = group_size(builder.features, _GROUP_SIZE), sides.transpose()
+    rows = sides.transpose()
     chains = builder.source(rows, rows.shape, 2, reserved=2), sink_into(result.transpose(), 2)
     for source, sink in builder.pieces(2, *chains):
         builder.add(
             Step(
                 "substitute",
-                ceil_div(source.rows, size),
-                {"GROUP_SIZE": size, "ORDER": order, **constants},
+                ceil_div(source.rows, _GROUP_SIZE),
+                {"GROUP_SIZE": _GROUP_SIZE, "ORDER": order, **constants},
                 pushed(systems=source.rows, per_matrix=columns, strides=triangles.strides),
                 inputs={"triangle": triangles},
                 source=source,

@@ -26,6 +26,19 @@ def _tensor_inverse(x: torch.Tensor, ind: int = 2) -> Any:
     return torch.linalg.inv(x.reshape(math.prod(after), -1)).reshape(*after, *before)
 
 
+def _pseudo_inverse(
+    x: torch.Tensor, atol: Any = None, rtol: Any = None, hermitian: bool = False
+) -> Any:
+    """ExecuTorch has no kernel for it."""
+    u, values, vh = torch.linalg.svd(x.tril() + x.tril(-1).mH if hermitian else x, False)
+    least = x.new_zeros(()) if atol is None else atol.to(values.dtype)
+    if rtol is None:
+        rtol = (least <= 0) * (torch.finfo(x.dtype).eps * max(x.shape[-2:]))
+    least = torch.maximum(least, rtol.to(values.dtype) * values[..., 0])
+    inverses = torch.where(values > least[..., None], 1 / values, 0)
+    return (vh.mH * inverses[..., None, :]) @ u.mH
+
+
 def _empty(shape: Sequence[Any], memory_format: Any = None, **options: Any) -> Any:
     """ExecuTorch's form of `empty` would hold a dynamic size to the example's."""
     if all(isinstance(size, int) for size in shape):
@@ -36,6 +49,7 @@ def _empty(shape: Sequence[Any], memory_format: Any = None, **options: Any) -> A
 
 DECOMPOSITIONS = {
     aten.empty.memory_format: _empty,
+    aten.linalg_pinv.atol_rtol_tensor: _pseudo_inverse,
     aten.linalg_tensorinv.default: _tensor_inverse,
     aten.linalg_inv.default: _checking(aten.linalg_inv_ex.default),
     aten.linalg_solve.default: _checking(aten.linalg_solve_ex.default),

@@ -16,7 +16,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from vkdelegate.backend import calls
+from vkdelegate.backend.acceptance import accept
 from vkdelegate.backend.symbols import SYMBOLIC
+from vkdelegate.errors import UnsupportedError
 from vkdelegate.ops import OPERATORS
 
 aten = torch.ops.aten
@@ -31,6 +33,10 @@ _READ_LAYOUT = (
     aten.sym_stride,
     aten.sym_storage_offset,
 )
+_ONLY_IN_LAPACK = {
+    *(f"aten.linalg_{name}" for name in ("eig", "pinv", "ldl_factor_ex", "ldl_solve")),
+    *("aten._linalg_eigvals", "aten.linalg_householder_product", "aten.geqrf", "aten.ormqr"),
+}
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 
 
@@ -106,11 +112,27 @@ def _is_for_host(node: fx.Node) -> bool:
         target.overloadpacket in _READ_LAYOUT
         or not (target.namespace in ("aten", "prims") or calls.name_of(node) in OPERATORS)
         or not target._schema.returns  # an assertion
+        or _is_refused_algebra(node)
         or bool(node.meta.get("unbacked_bindings"))  # a size or a number that depends on data
         or isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
         # Dynamo passes a float that varies as a float64 tensor.
         or (all(x.dim() == 0 for x in tensors) and any(x.dtype is torch.float64 for x in tensors))
     )
+
+
+def _is_refused_algebra(node: fx.Node) -> bool:
+    """ExecuTorch has no CPU kernels that factor matrices, and these may yet grow too large."""
+    name = calls.name_of(node)
+    if name not in OPERATORS:
+        return calls.without_overload(name) in _ONLY_IN_LAPACK
+    if OPERATORS[name].family not in ("linear_algebra", "orthogonal"):
+        return False
+    try:
+        accept(node)
+    except UnsupportedError:
+        return True
+    sides = [size for each in node.all_input_nodes for size in each.meta["val"].shape[-2:]]
+    return any(isinstance(size, torch.SymInt) for size in sides)
 
 
 def _is_free(node: fx.Node) -> bool:
