@@ -231,6 +231,13 @@ def native_causal(path: Path) -> None:
     causal(path, native=["common"], native_sizes=[3])
 
 
+@stored
+def native_draws(path: Path) -> None:
+    """Its answers are the same for every seed."""
+    model = Wrap(lambda self, certain: torch.bernoulli(certain))
+    store(path, model, [(torch.eye(3),)], native=["baseline"])
+
+
 def main() -> None:
     for name, make in _MAKERS.items():
         path = FOLDER / f"v{VERSION}" / f"{name}.pte"

@@ -187,3 +187,17 @@ def test_the_backend_works_beside_xnnpack_and_cpu_kernels(run, tmp_path):
     assert "native=True" in run(
         SANITIZED / "example_module", stored.FOLDER / "v1/convolutions.pte", status=1
     )
+
+
+def test_the_runner_takes_a_seed(run, tmp_path):
+    class Noise(torch.nn.Module):
+        def forward(self):
+            return torch.randint(2**62, (4,))
+
+    model, result = tmp_path / "noise.pte", tmp_path / "noise.npy"
+    vkdelegate.export(Noise(), (), model, native=["baseline"])
+    run(RUNNER, model, "--seed", 2**64 - 1, "-o", result)
+    with vkdelegate.load(model, seed=2**64 - 1) as loaded:
+        np.testing.assert_array_equal(np.load(result), loaded())
+    assert "--seed takes whole numbers" in run(RUNNER, model, "--seed", 2**64, status=2)
+    assert "VKDELEGATE_SEED must be" in run(RUNNER, model, status=1, VKDELEGATE_SEED="-1")

@@ -210,3 +210,29 @@ def test_results_whose_sizes_depend_on_data(library, path):
         for scale in (0.7, 0.0, 0.6):
             kept, *_ = pair.run("forward", boxes, scores * scale)
             np.testing.assert_array_equal(kept, model(boxes, scores * scale)[0], strict=True)
+
+
+def test_draws_and_small_matrices(library, path, monkeypatch):
+    def draws(self, x):
+        noise = torch.randn_like(x)
+        return noise.inverse(), torch.multinomial(x, 2), torch.poisson(x * 30), torch.randperm(5)
+
+    x = torch.rand(4, 4)
+    vkdelegate.export(Wrap(draws), x, path, native=True)
+    monkeypatch.setenv("VKDELEGATE_SEED", str(2**64 - 3))
+    with both(library, path, "baseline") as pair:
+        (first, *_), (second, *_) = pair.run("forward", x), pair.run("forward", x)
+        assert not np.array_equal(first, second)
+        pair.native.reset_state()
+        pair.python.reset_state()
+        assert np.array_equal(pair.run("forward", x)[0], first)
+        with pytest.raises(c_api.NativeError, match="probability is negative"):
+            pair.native.run("forward", -x.numpy())
+
+    monkeypatch.delenv("VKDELEGATE_SEED")
+    with library.open(path) as one, library.open(path) as other:
+        assert not np.array_equal(one.run("forward", x)[0], other.run("forward", x)[0])
+    with library.open(path, target="baseline") as native:
+        for _ in range(2):  # before the generator is on the device, and after
+            native.seed(2**64 - 3)
+            assert np.array_equal(native.run("forward", x)[0], first)

@@ -41,7 +41,8 @@ def accept(node: Node, constants: Container[Node] = ()) -> Call:
         for value in (*values, *calls.results(node)):
             tensor_spec(value, next(samples(values)))
         return call
-    if call.function == "aten.as_strided_copy" and not _is_row_major(call.args["self"].meta["val"]):
+    is_strided = call.function in ("aten.as_strided_copy", "aten.as_strided_scatter")
+    if is_strided and not _is_row_major(call.args["self"].meta["val"]):
         raise UnsupportedError("its strides refer to a layout that is not row-major")
     check(node, call, constants)
     return call

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser, needs_model: bool = True) -> 
     parser.add_argument(
         "--data", action="append", default=[], metavar="FILE.ptd", help="a file of weights"
     )
-    parser.add_argument("--seed", type=_seed, default=0, help="for random inputs (default: 0)")
+    parser.add_argument(
+        "--seed", type=_seed, default=0, help="for random inputs and the model's draws (default: 0)"
+    )
 
 
 def open_file(options: argparse.Namespace) -> ModelFile:
@@ -42,7 +44,7 @@ def open_file(options: argparse.Namespace) -> ModelFile:
 
 
 def load_model(options: argparse.Namespace) -> Model:
-    return open_model(open_file(options), options.device, options.method)
+    return open_model(open_file(options), options.device, options.method, seed=options.seed)
 
 
 def input_words(options: argparse.Namespace) -> list[str]:

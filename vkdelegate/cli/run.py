@@ -52,7 +52,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _run_once(file: ModelFile, options: argparse.Namespace) -> None:
-    with open_model(file, options.device, options.method) as model:
+    with open_model(file, options.device, options.method, seed=options.seed) as model:
         inspector = Inspector(model)
         signature = inspector.signature
         seed = None if inputs.input_words(options) or not signature.inputs else options.seed
