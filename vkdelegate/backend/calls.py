@@ -117,7 +117,9 @@ def describe(node: Node) -> Call:
     if target is not None:
         return bind(target, node.args, node.kwargs)
     if node.target not in _SIZE_FUNCTIONS:
-        raise UnsupportedError("control flow and Python functions run on the CPU")
+        raise UnsupportedError(
+            "control flow that is not inlined, and Python functions, stay on the CPU"
+        )
     numbers: Any = node.args[0] if isinstance(node.args[0], list | tuple) else node.args
     return Call(name_of(node), {str(index): _plain(item) for index, item in enumerate(numbers)})
 
@@ -198,6 +200,7 @@ def layer_of(node: Node) -> str:
 def source_of(node: Node) -> str:
     """The innermost line outside torch. Folders are left out: model files get passed around."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = [frame for frame in frames if not frame[0].startswith("<eval_with_key>")]  # generated
     own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else ""
 

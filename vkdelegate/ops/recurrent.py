@@ -80,9 +80,10 @@ class _Scan:
         first: list[Tensor],
         x: Tensor,
         dtype: DType,
+        lengths: Tensor | None,
     ) -> None:
         self._builder, self._cell, self._weights, self._x = builder, cell, weights, x
-        self.state, self._dtype = first, dtype
+        self.state, self._dtype, self._lengths = first, dtype, lengths
         if cell.gates > 1:
             self._hidden = builder.prepacked(_gates_side_by_side, weights.hidden, cell.gates)
         else:
@@ -98,7 +99,7 @@ class _Scan:
             if at % chunk == 0:
                 start = min(times[at : at + chunk])
                 projected = self._project(self._x.narrow(0, start, len(times[at : at + chunk])))
-            self._step(projected.select(0, time - start), self._states.select(0, time))
+            self._step(projected.select(0, time - start), time)
             yield
 
     def _project(self, x: Tensor) -> Tensor:
@@ -108,7 +109,7 @@ class _Scan:
             total = total if bias is None else total + bias
         return self._builder.compute(total, DType.FLOAT32, order=range(3))
 
-    def _step(self, projected: Tensor, target: Tensor) -> None:
+    def _step(self, projected: Tensor, time: int) -> None:
         builder, weights, count = self._builder, self._weights, self._cell.gates
         sums = product(builder, self.state[0], self._hidden.transpose())
         old: list[Expr] = [sums]
@@ -117,15 +118,21 @@ class _Scan:
         if self._cell is _GRU and weights.hidden_bias is not None:
             old = list(map(add, old, _gates(weights.hidden_bias, count)))
         hidden, *others = self._cell.formula(_gates(projected, count), old, self.state)
+        others = [self._until_end(new, kept, time) for new, kept in zip(others, self.state[1:])]
+        target = self._states.select(0, time)
         if weights.projection is None:
-            value = cast(hidden, self._dtype)
+            value = cast(self._until_end(hidden, self.state[0], time), self._dtype)
             builder.write(target, where(Position(2, 0, 3) < 1, value, *others) if others else value)
             self.state = [target.select(0, part) for part in range(target.shape[0])]
         else:
             hidden = builder.compute(hidden, DType.FLOAT32)
             hidden = product(builder, hidden, weights.projection.transpose())
-            builder.write(target, cast(hidden, self._dtype))
+            builder.write(target, cast(self._until_end(hidden, self.state[0], time), self._dtype))
             self.state = [target.select(0, 0), builder.compute(others[0], DType.FLOAT32)]
+
+    def _until_end(self, new: Expr, old: Tensor, time: int) -> Expr:
+        """Beyond its length, a sequence keeps its state."""
+        return new if self._lengths is None else where(self._lengths.unsqueeze(1) > time, new, old)
 
 
 def _grouped(parameters: Sequence[Tensor], groups: int, has_biases: bool) -> list[_Weights]:
@@ -156,6 +163,7 @@ def _recur(
     training: bool,
     bidirectional: bool,
     batch_first: bool,
+    lengths: Tensor | None = None,
 ) -> list[Tensor]:
     require(not (training and dropout and layers > 1), "dropout while training is random")
     require(x.is_float and x.rank == 3 and layers > 0, "it takes a batch of sequences of floats")
@@ -175,7 +183,7 @@ def _recur(
         for direction in range(directions):
             at = len(scans)
             first = [each.select(0, at) for each in initial]
-            scans.append(_Scan(builder, cell, weights[at], first, sequence, x.dtype))
+            scans.append(_Scan(builder, cell, weights[at], first, sequence, x.dtype, lengths))
             running.append(
                 scans[at].steps(times[:: 1 - 2 * direction], chunk if layer else len(times))
             )
@@ -215,3 +223,22 @@ def rnn_tanh(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list
 @operator("rnn_relu.input", whole=True, traits=Trait.LAYER)
 def rnn_relu(builder: Builder, x: Tensor, hidden: Tensor, *options: Any) -> list[Tensor]:
     return _recur(builder, _RELU, x, [hidden], *options)
+
+
+@operator("vkdelegate::recur_to_lengths", traits=Trait.LAYER)
+def recur_to_lengths(
+    builder: Builder,
+    x: Tensor,
+    lengths: Tensor,
+    states: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    kind: str,
+    has_biases: bool,
+    layers: int,
+    bidirectional: bool,
+) -> list[Tensor]:
+    require(lengths.shape == x.shape[1:2], "it takes one length for each sequence")
+    cell = {"lstm": _LSTM, "gru": _GRU, "rnn_tanh": _TANH, "rnn_relu": _RELU}[kind]
+    options = has_biases, layers, 0.0, False, bidirectional, False
+    output, *last = _recur(builder, cell, x, states, weights, *options, lengths)
+    return [output, last[0], last[-1]]

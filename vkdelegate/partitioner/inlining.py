@@ -8,21 +8,28 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx import Graph, GraphModule, Node
 
 from vkdelegate.backend import calls, constants, flow
+from vkdelegate.errors import ExportError
+from vkdelegate.partitioner.body_effects import attribute, changed_by, is_private
 from vkdelegate.partitioner.marks import FLOW, LEFT_OUT, mark, mark_of
+
+_Stack = dict[str, tuple[str, str]]  # the path and the class of each module around a call
 
 _aten = torch.ops.aten
 _CONTROL_FLOW = ("cond", "scan", "map_impl", "while_loop")
 _NO_GRAD = "wrap_with_set_grad_enabled"
-_PLACE = ("nn_module_stack", "stack_trace", "source_fn_stack", "custom")
+_CLASSES = "vkdelegate_module_classes"
+_MODULES = "nn_module_stack"
+_PLACE = (_MODULES, "stack_trace", "source_fn_stack", "custom")
 _NUMBER_TYPES = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
@@ -38,12 +45,17 @@ def inline_bodies(
     program: ExportedProgram, max_turns: int, unrolled: bool, left_out: Mapping[int, str]
 ) -> ExportedProgram:
     """Marks number the outermost calls. `left_out` has reasons to keep some as they are."""
+    classes = program.graph_module.meta.get(_CLASSES, {})
     if any(map(has_control_flow, _wrapped(program.graph_module))):  # as by autocast
         program = program.run_decompositions({})
-    origins = constants.trace_origins(program.graph, constants.held_tensors(program), ())
-    direct = {node for node, origin in origins.items() if origin.weights or not node.args}
+    held = constants.held_tensors(program)
+    origins = constants.trace_origins(program.graph, held, ())
+    direct = {node for node, origin in origins.items() if origin.weights or node in held}
     inliner = _Inliner(direct, (max_turns, unrolled), left_out)
     inputs = [inliner.copy(node, {}) for node in program.graph.find_nodes(op="placeholder")]
+    for twin, node in zip(inputs, program.graph.find_nodes(op="placeholder")):
+        if node in held and held[node].kind is InputKind.PARAMETER:
+            inliner.owners[twin] = _owners(str(held[node].target), classes)
     results = inliner.run(program.graph_module, inputs)
     inliner.graph.output(tuple(results))
 
@@ -60,6 +72,19 @@ def inline_bodies(
     return inlined
 
 
+def note_modules(program: ExportedProgram, modules: Iterable[tuple[str, object]]) -> None:
+    """torch does not record which modules a body calls, so they are told by their weights."""
+    classes = {path: f"{type(each).__module__}.{type(each).__qualname__}" for path, each in modules}
+    program.graph_module.meta[_CLASSES] = classes
+
+
+def _owners(name: str, classes: Mapping[str, str]) -> _Stack:
+    """The modules around a weight."""
+    parts = name.split(".")
+    paths = (".".join(parts[:length]) for length in range(len(parts)))
+    return {path: (path, classes.get(path, "torch.nn.modules.module.Module")) for path in paths}
+
+
 def left_out_because(node: Node) -> str | None:
     reason: str | None = mark_of(node, LEFT_OUT)  # torch hands marks on to the nodes that it adds
     return reason if calls.name_of(node) in _CONTROL_FLOW else None
@@ -68,13 +93,9 @@ def left_out_because(node: Node) -> str | None:
 def _wrapped(module: GraphModule) -> Iterator[torch.nn.Module]:
     """The graphs of calls that are not inlined here."""
     for node in module.graph.find_nodes(op="get_attr"):
-        if isinstance(inner := _attribute(module, node), GraphModule):
+        if isinstance(inner := attribute(module, node), GraphModule):
             is_inlined = all(calls.name_of(n) in (*_CONTROL_FLOW, _NO_GRAD) for n in node.users)
             yield from _wrapped(inner) if is_inlined else [inner]
-
-
-def _attribute(module: GraphModule, node: Node) -> Any:
-    return operator.attrgetter(str(node.target))(module)
 
 
 class _Inliner:
@@ -85,6 +106,7 @@ class _Inliner:
     ) -> None:
         self.graph = Graph()
         self.attributes: dict[str, Any] = {}
+        self.owners: dict[Node, _Stack] = {}  # of parameters
         self._limit, self._left_out = limit, left_out
         self._was_direct, self._direct = direct, set[Node]()
         self._kinds: dict[Node, type] = {}  # of the examples
@@ -98,7 +120,7 @@ class _Inliner:
             args: Any = torch.fx.map_arg(node.args, values.__getitem__)
             name = calls.name_of(node)
             if node.op == "get_attr":
-                values[node] = _attribute(module, node)
+                values[node] = attribute(module, node)
             elif name == _NO_GRAD:
                 values[node] = self.run(args[1], args[2:])
             elif name in _CONTROL_FLOW:
@@ -117,6 +139,9 @@ class _Inliner:
             self._direct.add(twin)
         if self._around:  # its symbols were the body's own
             twin.meta = {key: twin.meta[key] for key in twin.meta.keys() & {*_PLACE, "from_node"}}
+            owners = [self.owners[each] for each in twin.all_input_nodes if each in self.owners]
+            stacks = twin.meta.get(_MODULES), *owners, self._around[0].meta.get(_MODULES)
+            twin.meta[_MODULES] = next(filter(None, stacks), {})
             mark(twin, FLOW, self._count)
         return twin
 
@@ -146,7 +171,7 @@ class _Inliner:
         return results
 
     def _cond(self, holds: Any, first: GraphModule, second: GraphModule, operands: Any) -> Any:
-        holds, changed = self._tensor(holds), sorted({*_changed(first), *_changed(second)})
+        holds, changed = self._tensor(holds), sorted({*changed_by(first), *changed_by(second)})
         bodies = []
         for branch in first, second:
             body, (_, *inside), _ = self._enter([holds], operands, changed)
@@ -162,7 +187,7 @@ class _Inliner:
         return self._scan(step, (), rows, operands)
 
     def _scan(self, step: GraphModule, first: Any, rows: Any, operands: Any) -> Any:
-        count, changed = len(first), _changed(step, len(first) + len(rows))
+        count, changed = len(first), changed_by(step, len(first) + len(rows))
         carried = [*first, *(operands[at] for at in changed)]
         body, inside, row = self._enter(carried, operands, rows=rows)
         carries, others = self._parted(inside, first, changed)
@@ -175,7 +200,13 @@ class _Inliner:
 
     def _while_loop(self, test: GraphModule, step: GraphModule, first: Any, operands: Any) -> Any:
         """The test runs once before the loop, and then at the end of each turn."""
-        changed = _changed(step, len(first))
+        changed = sorted({*changed_by(test, len(first)), *changed_by(step, len(first))})
+        given = list[Any](self._around[-1].args)[2]
+        if any(at < len(first) and not is_private(given[at]) for at in changed_by(step)):
+            raise ExportError(
+                f"The loop at {calls.source_of(self._around[-1])} changes a tensor that it carries "
+                "in place, and the model may use that tensor elsewhere. Give the loop a clone."
+            )
         (holds,) = self._tensors(self.run(test, [*first, *operands]))
         carried = [*first, *(operands[at] for at in changed)]
         body, inside, _ = self._enter(carried, operands, after=holds)
@@ -249,39 +280,6 @@ class _Inliner:
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node, origin = self.graph.call_function(target, args, kwargs), self._around[-1]
         node.meta = {key: origin.meta[key] for key in _PLACE if key in origin.meta}
+        node.meta[_MODULES] = origin.meta.get(_MODULES) or self._around[0].meta.get(_MODULES, {})
         mark(node, FLOW, self._count)
         return node
-
-
-def _changed(body: GraphModule, first: int = 0) -> list[int]:
-    """Which of its arguments it writes to, counting from the one at `first`."""
-    written = {_base(each) for node in body.graph.nodes for each in _written_by(body, node)}
-    arguments = body.graph.find_nodes(op="placeholder")
-    return [at for at, each in enumerate(arguments[first:]) if each in written]
-
-
-def _written_by(module: GraphModule, node: Node) -> Iterator[Node]:
-    if target := calls.overload(node):
-        for at, parameter in enumerate(target._schema.arguments):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                given = node.args[at] if at < len(node.args) else node.kwargs.get(parameter.name)
-                yield from _nodes_in(given)
-    for inner in (each for each in node.all_input_nodes if each.op == "get_attr"):
-        if isinstance(body := _attribute(module, inner), GraphModule):
-            # Each such call ends with the operands of its bodies.
-            operands = torch.utils._pytree.tree_leaves(node.args)
-            count = len(body.graph.find_nodes(op="placeholder"))
-            yield from _nodes_in([operands[at - count] for at in _changed(body)])
-
-
-def _nodes_in(argument: Any) -> list[Node]:
-    return [each for each in torch.utils._pytree.tree_leaves(argument) if isinstance(each, Node)]
-
-
-def _base(node: Node) -> Node:
-    """The tensor of which this one may be a view."""
-    while target := calls.overload(call := calls.producer(node)):
-        if not any(result.alias_info for result in target._schema.returns):
-            break
-        node = call.all_input_nodes[0]
-    return node

@@ -24,10 +24,13 @@ from vkdelegate.backend.squeezing import squeeze_guards
 from vkdelegate.errors import Error, ExportError, only_our_errors
 from vkdelegate.format import attachments
 from vkdelegate.partitioner import VulkanPartitioner
+from vkdelegate.partitioner.inlining import note_modules
 from vkdelegate.partitioner.kept_modules import mark_kept_modules
 from vkdelegate.partitioner.partitioner import MAX_TURNS, UNCHECKED_SIZES
 from vkdelegate.partitioner.state import StateSurvey
 from vkdelegate.pytorch import branches, compat, planning, refusals, runnable
+from vkdelegate.pytorch.compat_flow import tracing_bodies
+from vkdelegate.pytorch.compat_packing import keeping_sequences_padded
 
 _CALLER = 3  # frames up from `export`, past its decorator
 
@@ -189,7 +192,12 @@ def trace(
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = pytree.tree_map(plain, (args, kwargs))
-        with compat.leaving_no_attributes(model), compat.watching_branches() as asked:
+        with (
+            compat.leaving_no_attributes(model),
+            compat.watching_branches() as asked,
+            tracing_bodies(model),
+            keeping_sequences_padded(),
+        ):
             program = torch.export.export(
                 model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict
             )
@@ -198,6 +206,7 @@ def trace(
     is_watched = asked is not None and not strict  # dynamo reads the code, and does not run it
     questions = asked if asked is not None and is_watched else branches.suspects(program)
     guards.remember(program, branches.settle(model, (args, kwargs), program, questions), is_watched)
+    note_modules(program, model.named_modules(remove_duplicate=False))
     mark_kept_modules(program, model.named_modules(remove_duplicate=False))
     return program
 

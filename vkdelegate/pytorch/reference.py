@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
-from torchao.quantization import quant_primitives  # noqa: F401  (defines operators)
+from torchao.quantization import quant_primitives  # noqa: F401  (these define operators)
 
-from vkdelegate.backend import mxfp4, operators, recurrence, rounding  # noqa: F401  (so do these)
+from vkdelegate.backend import mxfp4, operators, recurrence, recurrent, rounding  # noqa: F401
+from vkdelegate.compiler.nesting import draws
 from vkdelegate.errors import UnsupportedError
+from vkdelegate.format import flow
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Graph, Node, Ref, Role, Value
 from vkdelegate.ops import OPERATORS
-from vkdelegate.ops.table import traits_of
-from vkdelegate.ops.traits import Trait
 from vkdelegate.runtime.conversion import to_torch, unwrap
+from vkdelegate.runtime.flow import run_call
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = {
@@ -29,7 +30,7 @@ _NIBBLES = {
 
 
 class Reference:
-    """One call of a graph, from the state that the file holds."""
+    """One call of a graph, from the state that the file holds. Its bodies must be nested."""
 
     def __init__(self, graph: Graph, data: Mapping[str, memoryview], inputs: Sequence[Any]) -> None:
         self._graph, self._data = graph, data
@@ -47,9 +48,18 @@ class Reference:
         """After each node, the results so far that are still needed."""
         live: dict[int, Any] = {}
         for position, node in enumerate(self._graph.nodes):
-            live.update(zip(node.outputs, _call(node, self._resolve(node.args, live))))
+            call = self._call_nested if node.op in flow.NESTED else _call
+            live.update(zip(node.outputs, call(node, self._resolve(node.args, live))))
             live = {i: value for i, value in live.items() if self._last_use.get(i, 0) > position}
             yield live
+
+    def _call_nested(self, node: Node, arguments: list[Any]) -> list[Any]:
+        return run_call(node, arguments, self._run_body, torch.stack)
+
+    def _run_body(self, body: flow.Body, inputs: Sequence[Any]) -> list[Any]:
+        inner = Reference(body.graph, self._data, inputs)
+        *_, live = {}, *inner.steps()
+        return [inner._resolve(Ref(index), live) for index in body.graph.outputs]
 
     def _resolve(self, argument: Any, live: dict[int, Any]) -> Any:
         if isinstance(argument, tuple):
@@ -76,14 +86,12 @@ class Reference:
         return raw.view(getattr(torch, str(stored))).to(dtype).view(shape)
 
 
-def draws(node: Node) -> bool:
-    return Trait.RANDOM in traits_of(node.op)
-
-
 def without_draws(
     graph: Graph, data: Mapping[str, memoryview], inputs: Sequence[Any]
 ) -> tuple[Graph, list[Any]]:
     """The graph and its inputs, with PyTorch's random numbers as further inputs."""
+    if any(node.op in flow.NESTED and draws(node) for node in graph.nodes):
+        raise UnsupportedError("it draws inside a branch or a loop")
     drawn: dict[int, torch.Tensor] = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

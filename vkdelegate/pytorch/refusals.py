@@ -44,6 +44,9 @@ _CAUSES = {
         "it returns the cache of an encoder-decoder model. To generate with it, use "
         "vkdelegate.export_seq2seq_lm. For one pass, give it use_cache=False."
     ),
+    ("_Packed",): (
+        "it returns a packed sequence, or uses its data. Unpack it first, with pad_packed_sequence."
+    ),
     ("when training",): "it is in train mode. Call eval() on it.",
 }
 

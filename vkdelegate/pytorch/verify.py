@@ -18,6 +18,7 @@ from vkdelegate.api.comparison import default_tolerance, difference
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model, load
 from vkdelegate.api.signature import Signature
+from vkdelegate.compiler.nesting import draws, nest
 from vkdelegate.errors import (
     ExportError,
     FormatError,
@@ -27,7 +28,7 @@ from vkdelegate.errors import (
 )
 from vkdelegate.format.graph import Graph
 from vkdelegate.pytorch.export import export
-from vkdelegate.pytorch.reference import Reference, draws, without_draws
+from vkdelegate.pytorch.reference import Reference, without_draws
 
 _Call = tuple[Graph, list[Any]]  # of a delegate, with its inputs
 _DRAWS = "The model draws random numbers, so only its exported operators"
@@ -162,9 +163,10 @@ def compare(
         actual = inspector.run(
             inspector.signature.bind(*pytree.tree_map(_as_torch, (args, kwargs)))
         )
-    graphs = [(call.delegate.graph, call.inputs) for call in calls]
+    calls = [call for call in calls if call.delegate.graph.checks_inputs]  # the others are parts
+    graphs = [(nest(call.delegate.graph), call.inputs) for call in calls]
     if tolerance is None:
-        tolerance = default_tolerance(graph for graph, _ in graphs)
+        tolerance = default_tolerance(call.delegate.graph for call in calls)
     if any(draws(node) for graph, _ in graphs for node in graph.nodes):
         return _compare_with_equal_draws(loaded, graphs, tolerance)
     expected = pytree.tree_leaves(_run_eagerly(model, *pytree.tree_map(_as_torch, (args, kwargs))))

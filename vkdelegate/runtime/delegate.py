@@ -15,7 +15,7 @@ from vkdelegate.format.executable import Rest
 from vkdelegate.format.flow import Body
 from vkdelegate.format.graph import Extent, Graph, Role
 from vkdelegate.runtime.device_tensor import DeviceTensor
-from vkdelegate.runtime.flow import run_call
+from vkdelegate.runtime.flow import arguments_of, run_call
 from vkdelegate.runtime.player import Plan, Player, Timing
 from vkdelegate.runtime.weights import Weights
 
@@ -47,7 +47,8 @@ class Delegate:
                     return inputs
                 if rest.call:
                     known = len(rest.graph.inputs) - len(rest.call.outputs)
-                    inputs[known:] = run_call(rest.call, inputs[known:], self._run_body)
+                    arguments = arguments_of(rest.call, inputs[known:])
+                    inputs[known:] = run_call(rest.call, arguments, self._run_body)
                 phase = self._part(rest)
 
     def _run_body(self, body: Body, inputs: Sequence[Any]) -> list[Any]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from vkdelegate.errors import InputError
 from vkdelegate.format import flow
@@ -15,9 +14,10 @@ from vkdelegate.format.graph import Node, Ref
 from vkdelegate.runtime.device_tensor import DeviceTensor
 
 Run: TypeAlias = Callable[[Body, Sequence[Any]], list[Any]]
+_Stack: TypeAlias = Callable[[list[Any]], Any]
 
 
-def run_call(node: Node, inputs: Sequence[Any], run: Run) -> list[Any]:
+def arguments_of(node: Node, inputs: Sequence[Any]) -> list[Any]:
     """`inputs` has a value for each of `node.inputs()`."""
     given = iter(inputs)
 
@@ -26,10 +26,15 @@ def run_call(node: Node, inputs: Sequence[Any], run: Run) -> list[Any]:
             return [*map(resolve, argument)]
         return next(given) if isinstance(argument, Ref) else argument
 
-    arguments = resolve(node.args)
+    return [*map(resolve, node.args)]
+
+
+def run_call(node: Node, arguments: list[Any], run: Run, stack: _Stack = np.stack) -> list[Any]:
     if node.op == flow.BRANCH:
         return run(*(arguments[1:3] if arguments[0] else arguments[3:]))
-    return _scan(run, *arguments) if node.op == flow.FOR_EACH else _loop(run, node, *arguments[:4])
+    if node.op == flow.FOR_EACH:
+        return _scan(run, stack, *arguments)
+    return _loop(run, node, *arguments[:4])
 
 
 def _loop(
@@ -44,17 +49,17 @@ def _loop(
     return carries
 
 
-def _scan(run: Run, body: Body, operands: list[Any], count: int) -> list[Any]:
+def _scan(run: Run, stack: _Stack, body: Body, operands: list[Any], count: int) -> list[Any]:
     carries, others, ends = operands[:count], operands[body.varying :], []
-    tables = [table._elements() for table in operands[count : body.varying]]
+    tables = [*map(_on_host, operands[count : body.varying])]
     for at in range(len(tables[0])):
         results = run(body, [*carries, *(table[at, ...] for table in tables), *others])
         carries = results[:count]
-        ends.append(results[count:])
-    return [*carries, *map(_stacked, zip(*ends))]
+        ends.append([*map(_on_host, results[count:])])
+        if any(new.shape != first.shape for new, first in zip(ends[-1], ends[0])):
+            raise InputError("The call failed: the rows that a scan makes differ in shape.")
+    return [*carries, *(stack(list(rows)) for rows in zip(*ends))]
 
 
-def _stacked(rows: Sequence[DeviceTensor]) -> NDArray[Any]:
-    if len(shapes := {row.shape for row in rows}) > 1:
-        raise InputError(f"The call failed: a scan's rows have the shapes {sorted(shapes)}.")
-    return np.stack([row._elements() for row in rows])
+def _on_host(tensor: Any) -> Any:
+    return tensor._elements() if isinstance(tensor, DeviceTensor) else tensor
