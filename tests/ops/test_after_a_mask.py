@@ -35,6 +35,13 @@ PADDED = {
     "pairs": lambda y: (y @ y.T).softmax(1) @ y,
     "attention": lambda y: attend(y[1:], y, y, is_causal=True) + attend(y[1:], y, y, y[:, 0] > -1),
     "triangle": lambda y: y.tril(1) - y.triu() / 2,
+    "overwritten": lambda y: y.slice_scatter(y[:-1:2] * 2, 0, 1, None, 2).select_scatter(
+        W[0], 0, -1
+    ),
+    "sampled": lambda y: (
+        F.grid_sample(W[None, None], y.view(1, -1, 2, 2), align_corners=True).view(-1, 2) @ W[:2]
+    ),
+    "searched": lambda y: torch.cdist(y, W, 1.0) + torch.bucketize(y, W[0].sort().values),
     "centred": lambda y: y - y.mean(0),
     "spread": lambda y: torch.stack(
         [y.sum(0), y.prod(0), y.var(0, correction=0), y.norm(dim=0), y.logsumexp(0)]
@@ -57,7 +64,7 @@ PADDED = {
     "ends": lambda y: torch.stack([y[0], y[-1]]),
     "columns": lambda y: torch.cat(y.split([1, 3], 1)[::-1], 1).roll(1, 1),
     "reshaped": lambda y: y.reshape(-1, 2, 2).transpose(1, 2).reshape(-1, 4),
-    "padded": lambda y: F.pad(y, (0, 0, 1, 2), value=0.5),
+    "padded": lambda y: F.pad(y, (1, -1, 2, -1), value=0.5),
     "convolution": lambda y: F.conv1d(y.T[None], KERNEL, stride=2, padding=1)[0].T,
     "transposed": lambda y: F.conv_transpose1d(y.T[None], KERNEL, stride=2, padding=1)[0].T,
     "images": lambda y: F.max_pool1d(F.conv1d(y[:, None], KERNEL[:2, :1], padding=1), 2).view(

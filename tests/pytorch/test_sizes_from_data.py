@@ -91,6 +91,17 @@ def test_an_item_as_a_place_or_a_bounded_size(monkeypatch):
     runs_whole(plain(function), CALLS, 1, monkeypatch)
 
 
+def test_rows_that_are_padded_to_a_fixed_shape(monkeypatch):
+    def function(x, counts):
+        rows, table = x[counts > 0][:4], x.new_zeros(5, 4)
+        table[: rows.shape[0]] = rows
+        table[counts[0].item()] = 7
+        padded = F.pad(rows, (0, 0, 0, 4 - rows.shape[0])).view(8, 2)
+        return table, padded, torch.cat([rows, x[rows.shape[0] :]]).roll(1, 0)
+
+    runs_whole(plain(function), CALLS, 1, monkeypatch)
+
+
 def test_what_needs_the_host_runs_in_phases(monkeypatch):
     def function(self, x, counts):
         self.calls += 1
@@ -98,7 +109,7 @@ def test_what_needs_the_host_runs_in_phases(monkeypatch):
         rows = self.linear(F.scaled_dot_product_attention(rows, rows, rows, is_causal=True))[0]
         self.total += rows.sum(0)
         parts = x.split([counts[0].item(), 6 - counts[0].item()])
-        bins = counts.bincount(x[:, 0])
+        bins = counts.bincount(x[:, 0]), F.one_hot(counts)
         return (
             rows[rows[:, 0] > 0].roll(1, 0) * self.calls,
             parts,
@@ -134,6 +145,17 @@ def test_a_squeeze_drops_a_count_of_one_unless_a_later_call_minds():
         torch.testing.assert_close(loaded(*CALLS[0]), model(*CALLS[0]))
         with pytest.raises(InputError, match="squeeze met a size of 1"):
             loaded(*CALLS[2])
+
+
+def test_a_branch_that_is_not_taken_leaves_no_trace():
+    def few(x, mask):
+        return x[mask].sum(0)
+
+    def function(x, counts):
+        mask = counts > 0
+        return torch.cond(mask.sum() < 2, few, lambda x, mask: x.sum(0), (x, mask)), x[mask]
+
+    assert_matches(export(plain(function), *CALLS[0]), plain(function), *CALLS)
 
 
 def test_checks_on_data_are_enforced():

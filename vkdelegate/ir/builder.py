@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from vkdelegate.errors import UnsupportedError
 from vkdelegate.format.dtypes import DType
@@ -25,6 +25,8 @@ from vkdelegate.ir.expr import (
 )
 from vkdelegate.ir.step import MAX_OPERANDS, OUTERMOST, POINTWISE, Scope, Step
 from vkdelegate.ir.tensor import Place, Storage, Take, Tensor, check_shape
+
+Made = TypeVar("Made")
 
 MAX_STEPS = 2_000_000
 MAX_STEPS_PER_CALL = 100_000
@@ -62,7 +64,7 @@ class Work:
     )  # what each value of the fault flag means, from 1
     rounds_float64: bool = False  # a call on it is computed in float32
     scope: Scope = OUTERMOST  # of the steps that are added now
-    shared: dict[Hashable, Any] = field(default_factory=dict)  # what several calls would each make
+    shared: dict[Hashable, Any] = field(default_factory=dict)  # see `Builder.once`
 
 
 class Builder:
@@ -215,6 +217,18 @@ class Builder:
                 prepacks.steps[result.storage] = once.work.steps
             prepacks.results[key] = result
         return prepacks.results[key]
+
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What an earlier call that is sure to have run made under this key, or else `make()`."""
+        steps, shared, key = self.work.steps, self.work.shared, (self.work.scope, key)
+        if key in shared:
+            made: Made
+            made, end, last = shared[key]
+            if steps[end - 1 : end] == last:  # its steps have not been taken back
+                return made
+        result = make()
+        shared[key] = result, len(steps), steps[-1:]
+        return result
 
     def fits(self, *tensors: Tensor) -> bool:
         """Whether each tensor can be reached through one binding."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, isinf
 from typing import TypeAlias
 
 from vkdelegate.ir.expr import Operand
@@ -32,16 +32,17 @@ class Unread:
 
     tensor: Tensor
     span: Span = field(default_factory=Span)
-    scale: int = 1  # positive
+    scale: int = 1  # never 0
     shift: int = 0
     is_rounded: bool = False  # Python's doubles might give another value
     implies: tuple[tuple[Unread, float, float], ...] = ()  # bounds that hold if this is true
 
     def restrict(self, least: float, most: float) -> None:
-        if least > -inf:
-            self.span.least = max(self.span.least, -((self.shift - least) // self.scale))
-        if most < inf:
-            self.span.most = min(self.span.most, (most - self.shift) // self.scale)
+        low, high = (least, most) if self.scale > 0 else (most, least)
+        if not isinf(low):
+            self.span.least = max(self.span.least, -((self.shift - low) // self.scale))
+        if not isinf(high):
+            self.span.most = min(self.span.most, (high - self.shift) // self.scale)
 
 
 Number: TypeAlias = "Unread | bool | int | float"
@@ -51,8 +52,8 @@ Size: TypeAlias = "Unread | int"
 def bounds(number: Number) -> tuple[float, float]:
     if not isinstance(number, Unread):
         return number, number
-    span, scale, shift = number.span, number.scale, number.shift
-    return span.least * scale + shift, span.most * scale + shift
+    ends = [end * number.scale + number.shift for end in (number.span.least, number.span.most)]
+    return min(ends), max(ends)
 
 
 def is_same(one: Number | None, other: Number | None) -> bool:

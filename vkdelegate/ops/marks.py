@@ -24,11 +24,7 @@ class Marks(NamedTuple):
 
 def marks_of(builder: Builder, x: Tensor) -> Marks:
     """All that one mask selects has the very same count, which so needs no comparing."""
-    key = marks_of, x.identity
-    if key not in builder.work.shared:
-        builder.work.shared[key] = _find_marks(builder, x)
-    marks: Marks = builder.work.shared[key]
-    return marks
+    return builder.once((marks_of, x.identity), lambda: _find_marks(builder, x))
 
 
 def _find_marks(builder: Builder, x: Tensor) -> Marks:

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from itertools import cycle, islice
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
 from torch.utils import _pytree as pytree
@@ -22,6 +23,7 @@ aten = torch.ops.aten
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _GO_BETWEENS = "vkdelegate.pytorch.", "torch.fx.experimental.sym"
 _USUAL_SIZES = 2, 3, 64, 1 << 40, 7, 240
+_FAR = 10**6
 _VIEWS = {
     aten.slice_copy.Tensor: aten.slice.Tensor,
     aten.select_copy.int: aten.select.int,
@@ -79,11 +81,13 @@ def _usual_answer(number: Any) -> bool | None:
     limits = [environment.bound_sympy(each) for each in symbols]
     if not all(each.is_int and each.lower >= 0 for each in limits):
         return None
-    answers = set()
-    for first in range(len(_USUAL_SIZES)):
-        sizes = islice(cycle(_USUAL_SIZES), first, None)
-        sample = {s: min(max(n, r.lower), r.upper) for s, r, n in zip(symbols, limits, sizes)}
-        answers.add(example(torch.SymBool(number), sample))
+    # Two sizes that are equal only by chance count as different.
+    is_equation, answers = isinstance(question, sympy.Eq | sympy.Ne), set()
+    usual = [n + _FAR for n in _USUAL_SIZES] if is_equation else _USUAL_SIZES
+    for first in range(len(usual)):
+        sizes = zip(limits, islice(cycle(usual), first, None))
+        sample = [n if is_equation else min(max(n, r.lower), r.upper) for r, n in sizes]
+        answers.add(example(torch.SymBool(number), dict(zip(symbols, sample))))
     return answers.pop() if len(answers) == 1 else None
 
 
@@ -91,6 +95,20 @@ def with_all_numbers(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Of the numbers that a delegate may return, ExecuTorch recognizes only integers."""
     kinds = {torch.SymFloat: torch.FloatType.get(), torch.SymBool: torch.BoolType.get()}
     return lambda emitter, number: emit(emitter, kinds.get(type(number), number))
+
+
+def with_counted_classes(one_hot: Callable[..., Any]) -> Callable[..., Any]:
+    """torch makes a plain int of the largest label."""
+
+    def one_hot_of_any(tensor: Any, num_classes: int = -1) -> Any:
+        if num_classes != -1:
+            return one_hot(tensor, num_classes)
+        largest = tensor.max().item()
+        torch._check(tensor.min().item() >= 0)
+        torch._check(largest >= 0)
+        return (tensor[..., None] == torch.arange(largest + 1, device=tensor.device)).long()
+
+    return one_hot_of_any
 
 
 def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:

@@ -173,20 +173,3 @@ def _register_slices(from_end: bool, *names: str) -> None:
 
 _register_slices(False, "index_add", "index_copy", "index_reduce")
 _register_slices(True, "index_fill.int_Scalar", "index_fill.int_Tensor")
-
-
-@rule("slice_scatter", "select_scatter")
-def overwrite(
-    builder: Builder, plain: Plain, x: Bounded, source: Bounded, dim: int, *place: Any
-) -> Bounded:
-    """A slice across the padded dimensions, or the whole of one."""
-    x = Padded.of(x)
-    only_if(not holds_unread(place))
-    dim, shape = wrap_dim(dim, x.rank), list[Extent | None](extents(x))
-    if dim in x.dims:
-        only_if(len(place) == 3 and not place[0] and place[2] == 1)
-        only_if(place[1] is None or place[1] >= x.tensor.shape[dim])
-    else:
-        only_if(len(place) == 1 or dim not in Padded.of(source).dims)
-        shape[dim : dim + 1] = [None] if len(place) == 3 else []
-    return cut(plain(x.tensor, fitted(builder, source, shape).tensor, dim, *place), x.sizes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from math import inf
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Position, where
-from vkdelegate.ir.tensor import Tensor, wrap_dim
+from vkdelegate.ir.tensor import Tensor
 from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, cut, holds_unread, is_same
 from vkdelegate.ops.arguments import per_dimension
 from vkdelegate.ops.bounded.numbers import calculate, ensure_that
@@ -152,13 +152,28 @@ def convolution(builder: Builder, plain: Plain, x: Bounded, weight: Any, *option
     return cut(plain(filled(builder, x, 0), weight, *options), sizes)
 
 
-@rule("constant_pad_nd", "pad")
-def pad(builder: Builder, plain: Plain, x: Bounded, amounts: Sequence[int], *rest: Any) -> Bounded:
-    only_if(not holds_unread((amounts, rest)))
+@rule("grid_sampler_2d", "grid_sampler_3d")
+def grid_sampler(builder: Builder, plain: Plain, x: Any, grid: Bounded, *options: Any) -> Bounded:
+    grid = Padded.of(grid)
+    only_if(not holds_unread((x, options, grid.sizes[0], grid.sizes[-1])))
+    return cut(plain(x, filled(builder, grid, 0), *options), [*x.shape[:2], *grid.sizes[1:-1]])
+
+
+@rule("_cdist_forward")
+def distances(builder: Builder, plain: Plain, a: Bounded, b: Bounded, *options: Any) -> Bounded:
+    a, b = Padded.of(a), Padded.of(b)
+    only_if(not holds_unread(options) and all(x.dims in ([], [x.rank - 2]) for x in (a, b)))
+    result = plain(a.tensor, b.tensor, *options)
+    return cut(result, [*result.shape[:-2], a.sizes[-2], b.sizes[-2]])
+
+
+@rule("searchsorted.Tensor")
+def searchsorted(builder: Builder, plain: Plain, row: Any, x: Bounded, *options: Any) -> Bounded:
     x = Padded.of(x)
-    sizes, mode, fill = list(x.sizes), rest[0] if len(rest) == 2 else "constant", rest[-1]
-    for back, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
-        if (dim := wrap_dim(-1 - back, x.rank)) in x.dims and any(pair):
-            only_if(mode == "constant" and min(pair) >= 0)
-            sizes[dim] = calculate(builder, "add", sizes[dim], sum(pair))
-    return cut(plain(filled(builder, x, fill or 0), amounts, *rest), sizes)
+    only_if(not holds_unread((row, options)) and row.rank == 1)
+    return cut(plain(row, x.tensor, *options), x.sizes)
+
+
+@rule("bucketize.Tensor")
+def bucketize(builder: Builder, plain: Plain, x: Bounded, row: Any, *options: Any) -> Bounded:
+    return searchsorted(builder, lambda a, b, *rest: plain(b, a, *rest), row, x, *options)

@@ -107,7 +107,10 @@ def calculate(builder: Builder, name: str, *numbers: Number) -> Any:
         value = {**_ARITHMETIC, **_TO_FLOAT}[name](*operands)
         return Unread(builder.compute(value, DType.FLOAT32), is_rounded=True)
     only_if(not is_rounded and types == {DType.INT64})
-    return _integer(builder, name, *numbers)
+    # The same sum of the same numbers is the same size, wherever a graph works it out.
+    terms = [(n.span, n.scale, n.shift) if isinstance(n, Unread) else n for n in numbers]
+    key = name, frozenset(terms) if name in ("add", "mul", "min", "max") else tuple(terms)
+    return builder.once(key, lambda: _integer(builder, name, *numbers))
 
 
 def product(builder: Builder, sizes: Any) -> Size:
@@ -157,26 +160,30 @@ def _settled(result: Unread, name: str, *numbers: Number) -> Number:
     return result if name == "ne" else replace(result, implies=implies)
 
 
-def _integer(builder: Builder, name: str, *numbers: Any) -> Number:
-    if name in ("add", "mul") and not isinstance(numbers[0], Unread):
-        numbers = numbers[::-1]
-    first, last = numbers[0], numbers[-1]
+def _integer(builder: Builder, name: str, *numbers: Number) -> Number:
     if name in ("min", "max"):
-        least, most = _difference(first, last)
+        least, most = _difference(*numbers)
         if most <= 0 or least >= 0:
-            chosen: Number = first if (most <= 0) == (name == "min") else last
-            return chosen
+            return numbers[(most <= 0) != (name == "min")]
     tensor = builder.compute(_ARITHMETIC[name](*map(operand, numbers)), DType.INT64)
-    if isinstance(first, Unread) and not isinstance(last, Unread):
-        if name in ("add", "sub"):
-            shift = first.shift + (last if name == "add" else -last)
-            return Unread(tensor, first.span, first.scale, shift)
-        if name == "mul" and last > 0:
-            return Unread(tensor, first.span, first.scale * last, first.shift * last)
-        if name == "floordiv" and last > 0 and first.scale % last == 0:
-            return Unread(tensor, first.span, first.scale // last, first.shift // last)
+    unread = [each for each in numbers if isinstance(each, Unread)]
+    if unread[0].span is unread[-1].span and (line := _line(name, *numbers)):
+        return Unread(tensor, unread[0].span, *line) if line[0] else line[1]
     least, most = _result_bounds(name, *numbers)
     return int(least) if least == most else Unread(tensor, Span(least, most))
+
+
+def _line(name: str, *numbers: Any) -> tuple[int, int] | None:
+    """The result's scale and shift, if it has such. The unread numbers share their span."""
+    lines = [
+        (each.scale, each.shift) if isinstance(each, Unread) else (0, each) for each in numbers
+    ]
+    (a, b), (c, d) = lines[0], lines[-1]
+    if name == "mul" and not (a and c):
+        return a * d + c * b, b * d
+    if name == "floordiv" and not c and d > 0 and a % d == 0:
+        return a // d, b // d
+    return {"add": (a + c, b + d), "sub": (a - c, b - d), "neg": (-a, -b)}.get(name)
 
 
 def _result_bounds(name: str, *numbers: Number) -> _Bounds:
@@ -192,7 +199,7 @@ def _result_bounds(name: str, *numbers: Number) -> _Bounds:
         return a if math.isinf(a) else a // c, b if math.isinf(b) else b // c
     if name == "mod" and c > 0:
         return 0, d - 1
-    others = {"neg": (-b, -a), "abs": (0, max(-a, b)), "ite": (min(a, c), max(b, d))}
+    others = {"abs": (0, max(-a, b)), "ite": (min(a, c), max(b, d))}
     return others.get(name, (-inf, inf))
 
 
@@ -222,6 +229,7 @@ def element_count(builder: Builder, plain: Plain, x: Padded) -> Size:
 @rule("sym::check")
 def check(builder: Builder, plain: Plain, condition: Unread, text: str) -> tuple[()]:
     ensure(builder, call("not_equal", condition.tensor, 0), BROKEN_CONDITION.format(text))
-    for number, least, most in condition.implies:
+    is_sure = builder.work.scope.guard is None  # a branch that is not taken checks nothing
+    for number, least, most in condition.implies if is_sure else ():
         number.restrict(least, most)
     return ()

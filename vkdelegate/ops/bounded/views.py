@@ -1,21 +1,16 @@
-"""Views of padded tensors, slices at unread numbers, and joins."""
+"""Views of padded tensors."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
-from math import prod
 from typing import Any
 
 from vkdelegate.ir.builder import Builder
-from vkdelegate.ir.expr import Expr, as_expr, cast, clamp, positions, where
-from vkdelegate.ir.tensor import Tensor, ceil_div, wrap_dim
-from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, holds_unread, operand
-from vkdelegate.ops.bounded.indexing import index_within
+from vkdelegate.ir.tensor import wrap_dim
+from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, holds_unread
 from vkdelegate.ops.bounded.numbers import calculate, ensure_that
-from vkdelegate.ops.bounded.padding import Extent, common, extents, fitted, room_for, sizes_of
+from vkdelegate.ops.bounded.padding import Extent, extents, fitted, room_for, sizes_of
 from vkdelegate.ops.bounded.table import Plain, only_if, rule, take_unread
-from vkdelegate.ops.promotion import promote_types
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.views import with_copies
@@ -112,62 +107,6 @@ def view(builder: Builder, plain: Plain, x: Bounded, sizes: Sequence[Size]) -> B
     return cut(builder.reshape(x.tensor, [length for length, _ in shape]), sizes_of(shape))
 
 
-def _slice_end(builder: Builder, end: Size, size: Size) -> Size:
-    """As Python reads one end of a slice."""
-    of = partial(calculate, builder)
-    least, most = bounds(end)
-    if most < 0:
-        end = of("add", end, size)
-    elif least < 0:
-        end = of("ite", of("lt", end, 0), of("add", end, size), end)
-    within: Size = of("min", of("max", end, 0), size)
-    return within
-
-
-def _taken(builder: Builder, x: Tensor, dim: int, length: int, first: Size, step: int) -> Tensor:
-    if not isinstance(first, Unread):
-        return x.narrow(dim, first, length, step)
-    shape = (*x.shape[:dim], length, *x.shape[dim + 1 :])
-    at = positions(shape)
-    at[dim] = clamp(at[dim] * step + first.tensor, 0, max(x.shape[dim] - 1, 0))
-    return builder.compute(builder.take(x, at), x.dtype, shape)
-
-
-@rule(*with_copies("slice.Tensor"))
-def slice_of(
-    builder: Builder, plain: Plain, x: Bounded, dim: int, start: Any, end: Any, step: int
-) -> Bounded:
-    only_if(not holds_unread(step) and step > 0)
-    x = Padded.of(x)
-    dim, sizes, of = wrap_dim(dim, x.rank), list(x.sizes), partial(calculate, builder)
-    if not holds_unread((sizes[dim], start, end)):
-        return cut(plain(x.tensor, dim, start, end, step), sizes)
-    last = sizes[dim] if end is None else _slice_end(builder, end, sizes[dim])
-    first, room = start or 0, x.tensor.shape[dim]
-    if isinstance(first, Unread) or first < 0:
-        room = room if isinstance(first, Unread) else min(room, -first)
-        first = _slice_end(builder, first, sizes[dim])
-    else:
-        room = max(room - first, 0)
-    distance = of("max", of("sub", last, first), 0)
-    size = of("floordiv", of("add", distance, step - 1), step)
-    length = int(min(bounds(size)[1], ceil_div(room, step)))
-    sizes[dim] = of("min", size, length)
-    return cut(_taken(builder, x.tensor, dim, length, first, step), sizes)
-
-
-@rule(*with_copies("select.int"))
-def select(builder: Builder, plain: Plain, x: Bounded, dim: int, index: Size) -> Bounded:
-    x = Padded.of(x)
-    dim, sizes = wrap_dim(dim, x.rank), list(x.sizes)
-    size = sizes.pop(dim)
-    if not holds_unread((size, index)):
-        return cut(plain(x.tensor, dim, index), sizes)
-    only_if(x.tensor.shape[dim])
-    at = index_within(builder, as_expr(operand(index)), True, size, from_end=True)
-    return cut(_taken(builder, x.tensor, dim, 1, Unread(at), 1).select(dim, 0), sizes)
-
-
 @rule(*with_copies("unbind.int"))
 def unbind(builder: Builder, plain: Plain, x: Padded, dim: int) -> list[Bounded]:
     dim = wrap_dim(dim, x.rank)
@@ -184,39 +123,3 @@ def repeat(builder: Builder, plain: Plain, x: Bounded, counts: Sequence[Size]) -
     only_if(all(1 in pair or not holds_unread(pair) for pair in pairs))
     times = [room_for(builder, each) if isinstance(each, Unread) else each for each in counts]
     return cut(plain(x.tensor, times), [each if size == 1 else size for size, each in pairs])
-
-
-@rule("cat")
-def cat(builder: Builder, plain: Plain, tensors: Sequence[Bounded], dim: int) -> Bounded:
-    parts = [Padded.of(each) for each in tensors]
-    rank = parts[0].rank
-    only_if(all(each.rank == rank for each in parts))
-    dim = wrap_dim(dim, rank)
-    columns = list(zip(*map(extents, parts), strict=True))
-    # Unlike in a broadcast, a size of 1 is only that.
-    only_if(
-        not any(
-            holds_unread(each) and (1, 1) in each for each in columns[:dim] + columns[dim + 1 :]
-        )
-    )
-    shared = [None if at == dim else common(each) for at, each in enumerate(columns)]
-    parts = [fitted(builder, each, shared) for each in parts]
-    sizes = list(parts[0].sizes)
-    ends: list[Size] = [0]
-    for each in parts:
-        ends.append(calculate(builder, "add", ends[-1], each.sizes[dim]))
-    sizes[dim] = ends[-1]
-    if not any(dim in each.dims for each in parts[:-1]):
-        return cut(plain([each.tensor for each in parts], dim), sizes)
-
-    shape = list(parts[0].tensor.shape)
-    shape[dim] = sum(each.tensor.shape[dim] for each in parts)
-    only_if(prod(shape))
-    dtype = reduce(promote_types, [each.tensor.dtype for each in parts])
-    at, value = positions(tuple(shape)), cast(0, dtype)
-    for each, start in zip(parts, ends, strict=False):
-        own: Expr = at[dim] - operand(start)
-        inside = clamp(own, 0, max(each.tensor.shape[dim] - 1, 0))
-        element = builder.take(each.tensor, [*at[:dim], inside, *at[dim + 1 :]])
-        value = where(own >= 0, cast(element, dtype), value)
-    return cut(builder.compute(value, dtype, shape), sizes)
