@@ -208,6 +208,20 @@ def small_matrices(net: Network, *shape: int) -> None:
     net.returns(vectors, *shape)
 
 
+def spectra(net: Network, rows: int, length: int) -> None:
+    given = net.given(rows, length)
+    half = net.call("aten._fft_r2c", given, (1,), 0, True, gives=DType.COMPLEX64)
+    half = net.call("aten._fft_c2c", half, (0,), 0, True, gives=DType.COMPLEX64)
+    net.returns(net.call("aten._fft_c2r", half, (1,), 2, length), rows, length)
+
+
+def doubles(net: Network, count: int) -> None:
+    x = net.call("aten._to_copy", net.given(count), DType.FLOAT64, gives=DType.FLOAT64)
+    for op in ("aten.div.Tensor", "aten.pow.Tensor_Tensor", "aten.atan2", "aten.mul.Tensor"):
+        x = net.call(op, x, x, gives=DType.FLOAT64)
+    net.returns(x, count)
+
+
 _BOTH, _HALF, _SINGLE = ("fp16", "fp32"), ("fp16",), ("fp32",)
 _FAST, _ALL = ("fp16", "fast"), ("fp16", "fp32", "fast")
 # Each with the precisions that it is built for.
@@ -254,6 +268,8 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "draws": (partial(draws, count=65536), _SINGLE),
     "small matrices": (lambda net: small_matrices(net, 4096, 32, 32), _SINGLE),
     "detector": (partial(detector, boxes=8400, regions=300), _SINGLE),
+    "spectra": (partial(spectra, rows=1001, length=2048), _SINGLE),
+    "float64": (partial(doubles, count=65536), _SINGLE),
     "wide norm": (partial(norm, rows=512, width=8192), _SINGLE),
 }
 QUICK = ("MiniLM", "Llama-1B int4 prompt", "Llama-1B int4 token", "ResNet early", "attention 128")

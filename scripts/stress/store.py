@@ -144,6 +144,16 @@ def quantized(path: Path) -> None:
     store(path, Wrap(project, codes=codes, scales=scales, **layers), [(torch.randint(10, (3,)),)])
 
 
+@stored
+def spectra(path: Path) -> None:
+    def shift(self: Any, z: Tensor, delay: Tensor) -> Any:
+        turns = (self.rates * delay * 1j).exp()
+        return torch.fft.fft(z) * turns.to(z.dtype), turns, delay + 0.1
+
+    model = Wrap(shift, rates=torch.arange(6, dtype=torch.float64) * 1e6)
+    store(path, model, [(torch.randn(2, 6, dtype=torch.cfloat), torch.rand(1).double())])
+
+
 def _tiny_llama() -> Any:
     import transformers
 

@@ -236,3 +236,19 @@ def test_draws_and_small_matrices(library, path, monkeypatch):
         for _ in range(2):  # before the generator is on the device, and after
             native.seed(2**64 - 3)
             assert np.array_equal(native.run("forward", x)[0], first)
+
+
+def test_complex_numbers_and_float64(library, path):
+    def shift(self, wave, z, delay):
+        spectrum = torch.stft(wave, 16, 4, window=torch.hann_window(16), return_complex=True)
+        turns = (self.rates * delay * 1j).exp()
+        shifted = spectrum * turns.to(z.dtype)[:, None] + z
+        return torch.istft(shifted, 16, 4, window=torch.hann_window(16)), shifted, turns, delay / 3
+
+    model = Wrap(shift, rates=torch.arange(9, dtype=torch.float64) * 1e6)
+    inputs = torch.randn(40), torch.randn(11, dtype=torch.complex64), torch.rand(1).double()
+    vkdelegate.export(model, inputs, path, native=["baseline"])
+    with both(library, path, "baseline") as pair:
+        torch.testing.assert_close(
+            list(map(torch.tensor, pair.run("forward", *inputs))), model(*inputs)
+        )

@@ -136,7 +136,7 @@ def _is_gated(node: Node) -> bool:
 
 def quantize(matrix: Tensor, packing: Packing) -> Quantized | None:
     """None unless `matrix` is finite floats in rows of whole groups."""
-    if not (matrix.is_floating_point() and matrix.numel()) or matrix.shape[1] % GROUP:
+    if not (dtype_of(matrix.dtype).is_float and matrix.numel()) or matrix.shape[1] % GROUP:
         return None
     parts = matrix.split(max(_ELEMENTS_AT_A_TIME // matrix.shape[1], 1))
     if not all(part.isfinite().all() for part in parts):

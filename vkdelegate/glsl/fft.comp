@@ -21,6 +21,9 @@ layout(constant_id = 6) const bool TO_REAL = false;
 // Whether memory is contiguous from row to row rather than along a row.
 layout(constant_id = 7) const bool INTERLEAVED_SOURCE = false;
 layout(constant_id = 8) const bool INTERLEAVED_SINK = false;
+// Whether loading, and storing, make a pass of radix 4 on their way. RADICES lacks those.
+layout(constant_id = 9) const bool LOADS_IN_PASS = false;
+layout(constant_id = 10) const bool STORES_IN_PASS = false;
 
 const uint PITCH = LENGTH + LENGTH / 16 + 3 | 1;
 shared vec2 points[ROWS * PITCH];
@@ -144,6 +147,10 @@ uvec2 share(uint turn, uint quads, bool is_interleaved) {
 
 const vec4 SIGNS = vec4(1, -1, 1, -1);
 
+void emit_points(uint row, uint first, vec4 values) {
+    emit4(row, 2 * first, 2 * (LENGTH + uint(FROM_REAL)), values * (INVERSE ? SIGNS * p.scale : vec4(p.scale)));
+}
+
 void load(uint first_row) {
     uint count = LENGTH + uint(TO_REAL), quads = ceil_div(count, 2);
     [[unroll]] for (uint turn = 0; turn < ceil_div(ROWS * quads, GROUP_SIZE); turn++) {
@@ -158,27 +165,63 @@ void load(uint first_row) {
 }
 
 void store(uint first_row) {
-    uint count = LENGTH + uint(FROM_REAL), quads = ceil_div(count, 2);
+    uint quads = ceil_div(LENGTH + uint(FROM_REAL), 2);
     [[unroll]] for (uint turn = 0; turn < ceil_div(ROWS * quads, GROUP_SIZE); turn++) {
         uvec2 at = share(turn, quads, INTERLEAVED_SINK);
         if (!has_turn(turn, ROWS * quads) || first_row + at.x >= p.rows) continue;
         vec4 values = FROM_REAL
             ? 0.5 * vec4(untangled(at.x, at.y), untangled(at.x, min(at.y + 1, LENGTH)))
             : vec4(points[place(at.x, at.y)], points[place(at.x, at.y) + 1]);
-        emit4(first_row + at.x, 2 * at.y, 2 * count, values * (INVERSE ? SIGNS * p.scale : vec4(p.scale)));
+        emit_points(first_row + at.x, at.y, values);
+    }
+}
+
+// Here and below, an invocation takes two neighbours from each quarter of a row.
+void load_in_pass(uint first_row) {
+    [[unroll]] for (uint turn = 0; turn < ceil_div(ROWS * LENGTH / 8, GROUP_SIZE); turn++) {
+        uvec2 at = share(turn, LENGTH / 8, false);
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            vec4 values = fetch4(min(first_row + at.x, p.rows - 1), 2 * at.y + i * LENGTH / 2, 2 * LENGTH, 0);
+            if (INVERSE) values *= SIGNS;
+            held[i] = values.xy;
+            held[i + 4] = values.zw;
+        }
+        if (!has_turn(turn, ROWS * LENGTH / 8)) continue;
+        [[unroll]] for (uint first = 0; first < 8; first += 4) {
+            transform4(first);
+            [[unroll]] for (uint i = 0; i < 4; i++) points[place(at.x, 4 * at.y) + first + i % 2 * 2 + i / 2] = held[first + i];
+        }
+    }
+    barrier();
+}
+
+void store_in_pass(uint first_row) {
+    [[unroll]] for (uint turn = 0; turn < ceil_div(ROWS * LENGTH / 8, GROUP_SIZE); turn++) {
+        uvec2 at = share(turn, LENGTH / 8, false);
+        if (!has_turn(turn, ROWS * LENGTH / 8) || first_row + at.x >= p.rows) continue;
+        [[unroll]] for (uint side = 0; side < 2; side++) {
+            [[unroll]] for (uint i = 0; i < 4; i++) held[4 * side + i] = points[place(at.x, at.y + i * LENGTH / 4) + side];
+            twiddle(4 * side, 4, at.y + side, LENGTH);
+            transform4(4 * side);
+        }
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            emit_points(first_row + at.x, at.y + (i % 2 * 2 + i / 2) * LENGTH / 4, vec4(held[i], held[i + 4]));
+        }
     }
 }
 
 void run() {
     uint first_row = group_index() * ROWS;
     if (first_row >= p.rows) return;
-    load(first_row);
+    if (LOADS_IN_PASS) load_in_pass(first_row);
+    else load(first_row);
     // A loop around barriers might not be unrolled, and `held` would then leave the registers.
-    uint done = pass(RADICES & 15, 1);
+    uint done = pass(RADICES & 15, LOADS_IN_PASS ? 4 : 1);
     done = pass(RADICES >> 4 & 15, done);
     done = pass(RADICES >> 8 & 15, done);
     done = pass(RADICES >> 12 & 15, done);
     done = pass(RADICES >> 16 & 15, done);
     pass(RADICES >> 20 & 15, done);
-    store(first_row);
+    if (STORES_IN_PASS) store_in_pass(first_row);
+    else store(first_row);
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from math import isqrt, pi
 
 from vkdelegate.format.dtypes import DType
@@ -33,7 +34,7 @@ def transform_real(builder: Builder, x: Tensor, scale: float) -> Tensor:
     shape = (*rows, length // 2 + 1, 2)
     if _can_halve(builder, length):
         result = builder.empty(shape, DType.FLOAT32)
-        _launch(builder, x.unflatten(-1, (-(-length // 2), 2)), result, False, scale)
+        _launch(builder, x.unflatten(-1, (length // 2, 2)), result, False, scale)
         return result
     whole = transform(builder, _paired(builder, x.unsqueeze(-1), 0.0), False, scale)
     *_, frequency, part = positions(shape)
@@ -110,8 +111,8 @@ def _by_convolution(
     spectra = [
         _parts(transform(builder, _paired(builder, *each), False, 1.0)) for each in (signal, taps)
     ]
-    product = _paired(builder, *_product(*spectra))
-    convolved = transform(builder, product, True, scale / padded).narrow(-2, 0, length)
+    filtered = _paired(builder, *_product(*spectra))
+    convolved = transform(builder, filtered, True, scale / padded).narrow(-2, 0, length)
     parts = _product(_parts(convolved), chirp(Position(length, 0, 2), False))
     builder.write(result, where(Position(2), parts[1], parts[0]))
 
@@ -167,43 +168,60 @@ def _is_interleaved(pairs: Tensor) -> bool:
     return bool(steps) and steps[-1] < pairs.strides[-2]
 
 
-def _launch(builder: Builder, x: Tensor, result: Tensor, inverse: bool, scale: float) -> None:
-    """A real signal is in pairs too, and its spectrum has one point more than it has pairs."""
-    if not result.numel:
-        return
-    tuning, rank = builder.tuning, x.rank - 2
-    if not builder.fits(x):
-        x = builder.copy(x)
-    target = (
-        result
-        if builder.fits(result) or result.is_contiguous
-        else builder.empty(result.shape, DType.FLOAT32)
-    )
-    order = [*(dim for dim in x.order if dim < rank), rank, rank + 1]
-    x, ordered = x.permute(order), target.permute(order)
-    length, interleaved = min(x.shape[-2], result.shape[-2]), [*map(_is_interleaved, (x, ordered))]
+def _passes(length: int, may_load: bool, may_store: bool) -> tuple[list[int], bool, bool]:
+    """The fewest passes through shared memory, and whether loading and storing each make one."""
+    choices = []
+    for loads, stores in product({False, may_load}, {False, may_store}):
+        rest, is_uneven = divmod(length, 4 ** (loads + stores))
+        if not (loads or stores) or (length % 8 == 0 and rest > 1 and not is_uneven):
+            choices.append((_radices(rest) or [], loads, stores))
+    return min(choices, key=lambda choice: (len(choice[0]), choice[1] + choice[2], choice[1]))
+
+
+def _constants(builder: Builder, x: Tensor, result: Tensor, inverse: bool) -> dict[str, int]:
+    tuning, length = builder.tuning, min(x.shape[-2], result.shape[-2])
+    interleaved, grown = [*map(_is_interleaved, (x, result))], result.shape[-2] - x.shape[-2]
     wanted = tuning.fft_points_per_group * (2 if any(interleaved) else 1)
     rows = max(min(wanted, _most_points(builder)) // max(length, 16), 1)
-    invocations = ceil_div(rows * length, tuning.fft_points_per_invocation)
-    size, radices = max(power_of_two_above(invocations), 32), _radices(length) or []
-    constants = {
+    size = max(power_of_two_above(ceil_div(rows * length, tuning.fft_points_per_invocation)), 32)
+    radices, loads, stores = _passes(
+        length, grown >= 0 and not interleaved[0], grown <= 0 and not interleaved[1]
+    )
+    return {
         "GROUP_SIZE": size,
         "LENGTH": length,
         "ROWS": rows,
         "RADICES": sum(radix << 4 * at for at, radix in enumerate(radices)),
-        "HELD": max([1] + [ceil_div(rows * length // each, size) * each for each in radices]),
+        "HELD": max([8] + [ceil_div(rows * length // each, size) * each for each in radices]),
         "INVERSE": inverse,
-        "FROM_REAL": result.shape[-2] > length,
-        "TO_REAL": x.shape[-2] > length,
+        "FROM_REAL": grown > 0,
+        "TO_REAL": grown < 0,
         "INTERLEAVED_SOURCE": interleaved[0],
         "INTERLEAVED_SINK": interleaved[1],
+        "LOADS_IN_PASS": loads,
+        "STORES_IN_PASS": stores,
     }
+
+
+def _launch(builder: Builder, x: Tensor, result: Tensor, inverse: bool, scale: float) -> None:
+    """A real signal is in pairs too, and its spectrum has one point more than it has pairs."""
+    if not result.numel:
+        return
+    # In a tensor that exceeds a binding, a single strided row may do so too.
+    if not builder.fits(x) and x.strides[-2] > 2:
+        x = builder.copy(x)
+    is_reachable = builder.fits(result) or result.is_contiguous
+    target, rank = result if is_reachable else builder.empty(result.shape, result.dtype), x.rank - 2
+    order = [*(dim for dim in x.order if dim < rank), rank, rank + 1]
+    x, ordered = x.permute(order), target.permute(order)
+    constants = _constants(builder, x, ordered, inverse)
+    length = constants["LENGTH"]
     chains = builder.source(x, x.shape, rank), sink_into(ordered, rank)
     for source, sink in builder.pieces(rank, *chains):
         builder.add(
             Step(
                 "fft",
-                ceil_div(source.rows, rows),
+                ceil_div(source.rows, constants["ROWS"]),
                 constants,
                 pushed(rows=source.rows, scale=float(scale)),
                 source=source,

@@ -40,7 +40,8 @@ class Complex:
         size = call("maximum", call("abs", other.real), call("abs", other.imaginary))
         is_zero = call("equal", size, 0.0)
         c, d = where(is_zero, 1.0, other.real / size), where(is_zero, 0.0, other.imaginary / size)
-        return self * Complex(c, -d) / (c * c + d * d) / size
+        turned: Complex = self * Complex(c, -d) / (c * c + d * d)
+        return Complex(turned.real / size, turned.imaginary / size)
 
     @property
     def conjugate(self) -> Complex:
@@ -121,7 +122,8 @@ def tanh(z: Complex) -> Complex:
     slope, sine, cosine = call("tanh", z.real), call("sin", z.imaginary), call("cos", z.imaginary)
     decay = call("exp", call("abs", z.real) * -2.0)
     imaginary = sine * cosine * decay * 4.0 / ((decay + 1.0) * (decay + 1.0))
-    return Complex(slope, imaginary) / (cosine * cosine + slope * slope * sine * sine)
+    divisor = cosine * cosine + slope * slope * sine * sine
+    return Complex(slope / divisor, imaginary / divisor)
 
 
 # These three are Kahan's, which have the right sign on each branch cut.

@@ -241,6 +241,14 @@ def variance(builder: Builder, z: Tensor, *options: Any) -> Tensor:
     return _evaluate(builder, lambda a, b: a + b, parts)
 
 
+@for_complex("var_mean.correction")
+def variance_and_mean(
+    builder: Builder, z: Tensor, dims: Dims, correction: float | None, keep: bool
+) -> list[Tensor]:
+    mean = apply(builder, "aten.mean.dim", (z, dims, keep, None))
+    return [variance(builder, z, dims, correction, keep), *mean]
+
+
 @for_complex("std.correction", "std.dim")
 def deviation(builder: Builder, *arguments: Any) -> list[Tensor]:
     return apply(builder, "aten.sqrt", [variance(builder, *arguments)])

@@ -74,6 +74,7 @@ FUNCTIONS: dict[str, Callable[..., Real]] = {
     "signbit": lambda x: x.bits < 0,
     "equal": lambda a, b: a.compare("equal", b),
     "not_equal": lambda a, b: 1 - a.compare("equal", b),
+    "less": lambda a, b: a < b,
     "less_equal": lambda a, b: a.compare("less_equal", b),
     "minimum": lambda a, b: where((b < a) | b.is_nan, b, a),
     "maximum": lambda a, b: where((a < b) | b.is_nan, b, a),

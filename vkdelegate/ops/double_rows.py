@@ -12,13 +12,14 @@ from vkdelegate.ir.expr import positions
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.kernels.float64 import MAGNITUDE, SIGN, Double, Operation, bits_of
 from vkdelegate.ops.arguments import require
-from vkdelegate.ops.composite import convert
+from vkdelegate.ops.composite import convert, in_float32
 from vkdelegate.ops.double_functions import Real, call, where
 from vkdelegate.ops.doubles import scaled
 from vkdelegate.ops.reductions import Dims, Over
 from vkdelegate.ops.table import apply, for_float64
 
 _SCANNED_AT_ONCE = 16
+_REFINEMENTS = 3
 
 
 class _Rows:
@@ -140,7 +141,8 @@ def softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tenso
 def log_softmax(builder: Builder, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     rows = _Rows(builder, x, dim)
     shifted = rows.x - rows.extreme(rows.x)
-    return (shifted - call("log", rows.total(call("exp", shifted)))).to(DType.FLOAT64)
+    total: Double = call("log", rows.total(call("exp", shifted)))
+    return (shifted - total).to(DType.FLOAT64)
 
 
 @for_float64("native_layer_norm")
@@ -158,6 +160,16 @@ def layer_norm(
     factor: Real = call("rsqrt", rows.total(offset * offset) / rows.count + epsilon)
     value = offset * factor if weight is None else offset * factor * weight
     return [x.to(DType.FLOAT64) for x in (value if bias is None else value + bias, centre, factor)]
+
+
+@for_float64("rms_norm")
+def rms_norm(
+    builder: Builder, x: Tensor, shape: Sequence[int], weight: Tensor | None, epsilon: float | None
+) -> Tensor:
+    rows = _Rows(builder, x, range(-len(shape), 0))
+    square = rows.total(rows.x * rows.x) / rows.count + (2.0**-52 if epsilon is None else epsilon)
+    value: Double = rows.x * call("rsqrt", square)
+    return (value if weight is None else value * weight).to(DType.FLOAT64)
 
 
 def _product(builder: Builder, a: Tensor, b: Tensor) -> Double:
@@ -185,3 +197,28 @@ def addmm(
 ) -> Tensor:
     product: Double = scaled(_product(builder, a, b), alpha)
     return (product + scaled(product.like(bias), beta) if beta else product).to(DType.FLOAT64)
+
+
+@for_float64("linalg_inv_ex")
+def inverse(builder: Builder, matrices: Tensor, checks: bool) -> list[Tensor]:
+    """Newton's steps refine float32's inverse, as long as that has a digit right."""
+    estimate, info = in_float32(builder, "aten.linalg_inv_ex", (matrices, checks))
+    for _ in range(_REFINEMENTS):
+        again = _product(builder, estimate, matmul(builder, matrices, estimate))
+        estimate = (again.like(estimate) * 2 - again).to(DType.FLOAT64)
+    return [estimate, info]
+
+
+@for_float64("_linalg_solve_ex")
+def solve(builder: Builder, a: Tensor, b: Tensor, is_left: bool, checks: bool) -> list[Tensor]:
+    """Float32's solution is refined in the same way, by solving for what it leaves over."""
+    x, *others = in_float32(builder, "aten._linalg_solve_ex", (a, b, is_left, checks))
+    for _ in range(_REFINEMENTS):
+        if b.rank == 1 or b.shape == a.shape[:-1]:
+            reached = Double.of(builder, a).dot(Double.of(builder, x.unsqueeze(-2)))
+        else:
+            reached = _product(builder, a, x) if is_left else _product(builder, x, a)
+        left_over = (-reached + b).to(DType.FLOAT64)
+        step = in_float32(builder, "aten._linalg_solve_ex", (a, left_over, is_left, False))[0]
+        x = (reached.like(x) + step).to(DType.FLOAT64)
+    return [x, *others]

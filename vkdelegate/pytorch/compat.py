@@ -246,7 +246,19 @@ def _with_our_files(files: _Function) -> _Function:
     return cache(lambda: {*files(), __file__, data_repairs.__file__})
 
 
+def _with_any_order(memory_format: _Function) -> _Function:
+    """ExecuTorch cannot convert the type of a transposed result, as of an inverse or an FFT."""
+
+    def name_or_keep(order: list[int] | None) -> Any:
+        with suppress(AssertionError):
+            return memory_format(order)
+        return torch.preserve_format
+
+    return name_or_keep
+
+
 _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
+    "executorch.exir.passes.dim_order_ops_registry.get_memory_format": _with_any_order,
     **signal_repairs.REPAIRS,
     "torch._decomp.decompositions._rnn_helper": _without_unrolling,
     "torch.fx.graph._get_qualified_name": draw_repairs.without_keywords,

@@ -37,7 +37,7 @@ def _of_any_length(frequencies: _Function, is_real: bool) -> _Function:
     """torch holds a dynamic length to the example's."""
 
     def count(n: Any, d: float = 1.0, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-        if not isinstance(n, torch.SymInt):
+        if isinstance(n, int):
             return frequencies(n, d, dtype=dtype, **options)
         cycles = torch.arange(n // 2 + 1 if is_real else n, **options)
         cycles = cycles if is_real else torch.where(2 * cycles < n, cycles, cycles - n)
