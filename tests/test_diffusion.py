@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, FluxTransformer2DModel, UNet2DConditionModel
 from exporting import Wrap, export
 from harness import assert_matches
 
@@ -34,6 +34,21 @@ def vae_decoder():
     return Wrap(lambda self, z: self.vae.decode(z), vae=vae), (torch.randn(1, 4, 6, 6),)
 
 
+def flux():
+    """Its rotary angles are float64."""
+    widths = {"attention_head_dim": 16, "joint_attention_dim": 16, "pooled_projection_dim": 16}
+    model = FluxTransformer2DModel(
+        in_channels=4,
+        num_layers=1,
+        num_single_layers=1,
+        num_attention_heads=2,
+        axes_dims_rope=(4, 6, 6),
+        **widths,
+    )
+    inputs = torch.randn(1, 16, 4), torch.randn(1, 5, 16), torch.randn(1, 16), torch.tensor([0.5])
+    return model, (*inputs, torch.randint(10**6, (16, 3)).float(), torch.zeros(5, 3))
+
+
 @cache
 def exported_once(make):
     model, inputs = make()
@@ -42,7 +57,7 @@ def exported_once(make):
 
 
 @pytest.mark.parametrize("features", ["all", "baseline"])
-@pytest.mark.parametrize("make", [unet, vae_decoder])
+@pytest.mark.parametrize("make", [unet, vae_decoder, flux])
 def test_network_is_one_delegate_and_matches_eager(make, features, monkeypatch):
     monkeypatch.setenv("VKDELEGATE_FEATURES", features)
     exported, inputs, expected = exported_once(make)

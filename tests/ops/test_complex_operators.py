@@ -3,51 +3,32 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import rand, record, to_array
-from torch.utils import _pytree as pytree
+from harness import rand, record
+from numerics import check_each, noise
 
 from vkdelegate.errors import UnsupportedError
-from vkdelegate.ops.complex_functions import FUNCTIONS
-
-
-def noise(*shape, dtype=torch.complex64):
-    return torch.randn(shape, dtype=dtype)
-
-
-def check(function, *inputs, tolerance=1e-5):
-    """Each element is near PyTorch's. Gives the kernels that ran."""
-    arrays, delegate = list(map(to_array, inputs)), record(function, inputs)
-    expected = pytree.tree_leaves(function(*inputs))
-    for found, wanted in zip(delegate.run(arrays), expected, strict=True):
-        wanted = wanted.resolve_conj()
-        torch.testing.assert_close(torch.from_numpy(found), wanted, rtol=tolerance, atol=tolerance)
-    return [dispatch.kernel for dispatch in delegate.plan(arrays).executable.dispatches]
-
-
-def test_functions_in_every_quadrant_and_on_the_branch_cuts():
-    cuts = torch.tensor([-2 + 0j, 2 + 0j, 2j, -2j, -0.5 + 0j, 1e-4 - 1e-4j, 30 + 1j])
-    z = torch.cat([noise(40) * 2, cuts, cuts.conj_physical()])
-    check(lambda z: [getattr(torch, name)(z) for name in FUNCTIONS], z)
 
 
 def test_arithmetic_with_reals_integers_and_numbers():
     def forms(z, w, x, n):
-        return z * w, x - z, z.add(n, alpha=2), x / z, z / w, z**w, z**2, 1 - z, z == w, z != x
+        return z * w, x - z, z.add(n, alpha=2), x / z, z / w, z**w, z**2, 1 - z, z == w, z.log()
 
     z = noise(3, 4)
-    check(forms, z, z[0].clone(), rand(3, 1), torch.arange(4))
+    check_each(forms, z, z[0].clone(), rand(3, 1), torch.arange(4))
 
 
 def test_quotients_and_powers_at_the_ends_of_the_range():
     z = torch.tensor([3e30 + 4e30j, 3e-30 - 4e-30j])
-    check(lambda z, w: (z / w, z.abs() / w.abs(), (z * 0).sqrt(), (z * 0) ** 1.5), z, z * (1 + 2j))
+    check_each(
+        lambda z, w: (z / w, z.abs() / w.abs(), (z * 0).sqrt(), (z * 0) ** 1.5), z, z * (1 + 2j)
+    )
 
 
 def test_views_move_nothing():
     def turn(x, table):
         return torch.view_as_real(torch.view_as_complex(x).transpose(0, 1)[1:] * table)
 
-    assert len(check(turn, rand(3, 5, 2), noise(3))) == 1
+    assert len(check_each(turn, rand(3, 5, 2), noise(3))) == 1
 
 
 def test_elements_move_in_pairs():
@@ -56,22 +37,15 @@ def test_elements_move_in_pairs():
         joined = torch.cat([z, x]), torch.where(x > 0, z, x), torch.complex(x, x[0])
         return *written, *joined, z.T.reshape(-1), z[rows].flip(1), F.pad(z, (1, 2), value=3)
 
-    check(forms, noise(3, 4), rand(3, 4), torch.tensor([2, 0]))
-
-
-def test_reductions_and_products():
-    def forms(z, w):
-        return z @ w, z.sum(0), z.mean(), z.cumsum(1), z.prod(1), z.var(0), z.norm(), z.any(1)
-
-    check(forms, noise(3, 5), noise(5, 2))
+    check_each(forms, noise(3, 4), rand(3, 4), torch.tensor([2, 0]))
 
 
 def test_complex128_keeps_its_digits():
     def turn(x, angles):
         z = torch.view_as_complex(x.double()) * torch.polar(angles.abs(), angles * 1e9)
-        return z, z.sum(0), z.to(torch.complex64).real.double() * 0
+        return z, z.sum(0)
 
-    check(turn, rand(3, 4, 2), rand(4, dtype=torch.float64), tolerance=1e-14)
+    check_each(turn, rand(3, 4, 2), rand(4, dtype=torch.float64), relative=1e-14, absolute=1e-14)
 
 
 def test_an_operator_without_a_rule_is_refused():

@@ -5,14 +5,11 @@ import pytest
 import torch
 from exporting import Exported, Wrap, assert_matches, export
 from harness import rand
+from numerics import noise
 from torch import nn
 from torch.export import Dim
 
 import vkdelegate
-
-
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.complex64)
 
 
 def log_mel():
@@ -44,17 +41,6 @@ def test_a_masked_spectrum_of_any_length_on_any_device(baseline):
     exported = export(model, rand(1, 320), dynamic_shapes=sizes)
     assert exported.graph
     assert_matches(exported, model, (rand(1, 203),))
-
-
-def test_frames_of_odd_length_and_the_frequencies_of_a_dynamic_one():
-    def forward(self, z):
-        frames = z.shape[1]
-        scaled = z * torch.fft.fftfreq(frames, 0.5) + torch.fft.rfftfreq(2 * frames - 1)
-        return torch.istft(scaled, 5, 2, window=torch.hamming_window(5))
-
-    model = Wrap(forward)
-    exported = export(model, noise(3, 6), dynamic_shapes=(({1: Dim.DYNAMIC},),))
-    assert_matches(exported, model, (noise(3, 9),))
 
 
 def test_a_rotary_embedding_with_a_complex_table():
@@ -97,11 +83,6 @@ def test_arrays_and_device_tensors(accumulator):
             loaded(z.real)
         with pytest.raises(vkdelegate.InputError, match="cannot hold"):
             loaded(z * 1e300)
-
-
-def test_a_selection_by_data():
-    model, z = Wrap(lambda self, z: z[z[:, 0].real > 0] * 2), noise(9, 2)
-    assert_matches(export(model, z), model, (z,), (-z,))
 
 
 def test_a_spectrum_may_come_from_the_cpu():

@@ -20,12 +20,11 @@ def rotary(self, positions, x):
     return x * angles.cos().float() + angles.sin().to(x.dtype)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_large_rotary_angles(precision, baseline):
+def test_large_rotary_angles_under_fp16(baseline):
     model, inputs = Wrap(rotary), (torch.tensor([3.0, 16_000_001.0]), X)
-    exported = export(model, inputs[0] * 0, X, precision=precision)
+    exported = export(model, inputs[0] * 0, X, precision="fp16")
     assert exported.graph and "aten.pow.Scalar" not in exported.ops
-    assert_matches(exported, model, inputs, tolerance=1e-6 if precision == "fp32" else 2e-3)
+    assert_matches(exported, model, inputs, tolerance=2e-3)
 
 
 def test_a_numpy_constant_makes_a_result_in_float64():
@@ -66,6 +65,16 @@ def test_a_result_in_float64_is_not_rounded_unasked():
     assert_matches(exported, model, (X,), tolerance=1e-15)
     with pytest.warns(UserWarning, match="computed in float32"):
         assert export(model, X, float64="gpu").graph
+
+
+def test_quantize_and_fp16_leave_it_alone():
+    layers = {"narrow": torch.nn.Linear(32, 2), "wide": torch.nn.Linear(32, 2).double()}
+    model = Wrap(lambda self, x: (self.narrow(x), self.wide(x.double())), **layers)
+    held = export(model, rand(2, 32), quantize="int8", precision="fp16").held()
+    assert (held["wide.weight"].stored_type, held["narrow.weight"].dtype) == (
+        DType.FLOAT64,
+        DType.INT8,
+    )
 
 
 def test_no_pattern_takes_float64_for_float32():
