@@ -248,6 +248,18 @@ def native_draws(path: Path) -> None:
     store(path, model, [(torch.eye(3),)], native=["baseline"])
 
 
+@stored
+def native_sizes_from_data(path: Path) -> None:
+    def keep(self: Any, x: Tensor) -> Any:
+        rows = x[x[:, 0] > 0]
+        most = x.argmax().item()
+        torch._check(most < 12)
+        return rows.T * most
+
+    x = torch.randn(4, 3)
+    store(path, Wrap(keep), [(x,), (-x.abs(),)], native=["baseline"])
+
+
 def main() -> None:
     for name, make in _MAKERS.items():
         path = FOLDER / f"v{VERSION}" / f"{name}.pte"

@@ -44,7 +44,7 @@ class Stored:
     def assert_outputs(self, call: Call, outputs: Sequence[Any]) -> None:
         for actual, expected in zip(outputs, call.outputs, strict=True):
             assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-            scale = np.abs(expected).max() if expected.dtype.kind in "fc" else 0
+            scale = np.abs(expected).max(initial=0) if expected.dtype.kind in "fc" else 0
             np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance * scale)
 
 

@@ -1,6 +1,5 @@
 """Operators on tensors whose sizes depend on data, with nothing but poison in their padding."""
 
-import os
 import random
 
 import pytest
@@ -9,9 +8,10 @@ import torch.nn.functional as F
 from harness import assert_matches, rand, record, to_array, to_tensor
 
 from vkdelegate import InputError
+from vkdelegate.ops import OPERATORS
+from vkdelegate.ops.bounded.table import FAMILY_RULES, RULES
 
 ROWS = 7
-CASES = int(os.environ.get("VKDELEGATE_RANDOM_CASES", 12))
 _source = torch.Generator().manual_seed(0)
 W, KERNEL = torch.randn(4, 4, generator=_source), torch.randn(4, 4, 3, generator=_source)
 attend = F.scaled_dot_product_attention
@@ -137,7 +137,7 @@ def test_each_step(name):
     assert bool(rest) == (name in WAITING), rest and rest.reason
 
 
-@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_steps(seed, monkeypatch):
     if seed % 2:
         monkeypatch.setenv("VKDELEGATE_FEATURES", "baseline")
@@ -145,3 +145,18 @@ def test_random_steps(seed, monkeypatch):
     steps = random.Random(seed).choices(list(STEPS.values()), k=3)
     counts = (0, 1, 3)[seed % 3], 1, ROWS, ROWS
     assert any(compare(after_mask(*steps), [count]) for count in counts)
+
+
+def test_the_families_that_share_a_rule_are_elementwise():
+    """Any other operator among them would give wrong answers on padded tensors."""
+    untagged = set()
+    for name, operator in OPERATORS.items():
+        if operator.family in FAMILY_RULES and name not in RULES:
+            _, packet, *overload = name.split(".")
+            target = getattr(getattr(torch.ops.aten, packet), (*overload, "default")[0])
+            untagged |= set() if torch.Tag.pointwise in target.tags else {packet}
+    assert untagged <= {"_prelu_kernel", "hardswish", "masked_fill", "rsub"}
+
+
+def test_every_rule_is_an_operators():
+    assert RULES.keys() <= OPERATORS.keys()

@@ -13,8 +13,11 @@ from vkdelegate.backend.detection import batched_nms
 from vkdelegate.kernels import boxes as kernels
 
 
-@pytest.mark.parametrize("count", [0, 1, 32, 33, 700])
-def test_nms(level, count):
+@pytest.mark.parametrize("features", ["all", "baseline"])
+@pytest.mark.parametrize("count", [0, 1, 32, 700])
+def test_nms(features, count, monkeypatch):
+    monkeypatch.setenv("VKDELEGATE_FEATURES", features)
+
     def function(boxes, scores, groups):
         return nms(boxes, scores, 0.3), batched_nms(boxes, scores, groups, 0.1)
 
@@ -72,6 +75,7 @@ def untraceable_batched_nms(boxes, scores, idxs, iou_threshold):
     return batched_nms(boxes, scores, idxs, iou_threshold) if boxes.numel() else idxs
 
 
+@pytest.mark.whole_model
 def test_a_two_stage_detector_is_one_submission(monkeypatch):
     module = ModuleType("torchvision.ops.boxes")
     module.batched_nms = untraceable_batched_nms

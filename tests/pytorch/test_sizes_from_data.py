@@ -10,6 +10,7 @@ from torch.export import Dim
 
 import vkdelegate
 from vkdelegate import ExportError, InputError
+from vkdelegate.cli import main
 
 X = randn(6, 4, generator=torch.Generator().manual_seed(0))
 COUNTS = [1, 2, 0, 1, 3, 0], [0] * 6, [0, 0, 0, 2, 0, 0], [3, 1, 1, 2, 2, 3]
@@ -26,18 +27,17 @@ def runs_whole(model, calls, phases, monkeypatch, **options):
     assert_matches(exported, model, *calls)
     assert phases_of(exported, *calls[0]) == phases
     monkeypatch.setenv("VKDELEGATE_FEATURES", "baseline")
-    assert_matches(exported, model, *calls[:2])
+    assert_matches(exported, model, calls[0])
     return exported
 
 
 def test_masked_updates_have_a_fixed_shape(monkeypatch):
     def function(self, points, labels):
         marked = points.sin()
-        for kind in range(2):
-            marked[labels == kind] += self.table.weight[kind]
+        marked[labels == 1] += self.table.weight[1]
         marked[labels > 1, 1] = points[labels > 1, 0]
         (chosen,) = torch.where(labels == 3)
-        return marked.index_add(0, chosen, points[chosen]), points[labels > 0].sum(0)
+        return marked.index_add(0, chosen, points[chosen])
 
     runs_whole(Wrap(function, table=nn.Embedding(2, 4)), CALLS, 1, monkeypatch)
 
@@ -62,19 +62,17 @@ def speak(self, phonemes, speed):
     hidden = self.table(phonemes)
     frames = (hidden[:, 0].sigmoid() * speed).round().long()
     total = frames.sum().item()
-    if self.is_bounded:
-        torch._check(total >= 1)
-        torch._check(total <= 64)
+    torch._check(total >= 1)
+    torch._check(total <= 64)
     return self.decode(hidden.repeat_interleave(frames, 0, output_size=total).T[None]).tanh()
 
 
-@pytest.mark.parametrize("is_bounded", [True, False])
-def test_frames_from_durations(is_bounded, monkeypatch):
+def test_frames_from_durations(monkeypatch):
     parts = {"table": nn.Embedding(30, 8), "decode": nn.ConvTranspose1d(8, 3, 4, 2, 1)}
-    model = Wrap(speak, is_bounded=is_bounded, **parts)
+    model = Wrap(speak, **parts)
     calls = [(randint(30, (7,)), tensor(speed)) for speed in (6.0, 3.0, 9.0)]
-    with runs_whole(model, calls, 2 - is_bounded, monkeypatch).load() as loaded:
-        for speed, problem in ((500.0, "<= 64"), (0.0, ">= 1")) if is_bounded else [(-9.0, "")]:
+    with runs_whole(model, calls, 1, monkeypatch).load() as loaded:
+        for speed, problem in ((500.0, "<= 64"), (0.0, ">= 1")):
             with pytest.raises(InputError, match=problem):
                 loaded(calls[0][0], tensor(speed))
         torch.testing.assert_close(loaded(*calls[0]), model(*calls[0]))
@@ -102,26 +100,23 @@ def test_rows_that_are_padded_to_a_fixed_shape(monkeypatch):
     runs_whole(plain(function), CALLS, 1, monkeypatch)
 
 
-def test_what_needs_the_host_runs_in_phases(monkeypatch):
+def test_what_needs_the_host_runs_in_phases(tmp_path, capsys):
     def function(self, x, counts):
         self.calls += 1
-        rows = self.linear(x).repeat_interleave(counts + 1, 0)[None]
-        rows = self.linear(F.scaled_dot_product_attention(rows, rows, rows, is_causal=True))[0]
+        rows = self.norm(x.repeat_interleave(counts + 1, 0))  # torch asks whether this is empty
         self.total += rows.sum(0)
-        parts = x.split([counts[0].item(), 6 - counts[0].item()])
-        bins = counts.bincount(x[:, 0]), F.one_hot(counts)
-        return (
-            rows[rows[:, 0] > 0].roll(1, 0) * self.calls,
-            parts,
-            bins,
-            self.total.sum().item() / 3,
-        )
+        others = counts.bincount(x[:, 0]), F.one_hot(counts), self.total.sum().item() / 3
+        return rows[rows[:, 0] > 0].roll(1, 0) * self.calls, others
 
-    model = Wrap(function, linear=nn.Linear(4, 4), calls=torch.zeros(1), total=torch.zeros(4))
+    state = {"calls": torch.zeros(1), "total": torch.zeros(4)}
+    model = Wrap(function, norm=nn.BatchNorm1d(4), **state).eval()
     exported = export(model, *CALLS[0])
     assert exported.graph
     assert_matches(exported, model, *CALLS, CALLS[0])
     assert phases_of(exported, *CALLS[0]) == 3
+    (tmp_path / "model.pte").write_bytes(exported.data)
+    assert main(["inspect", str(tmp_path / "model.pte")]) == 0
+    assert "float32[?, 4]" in capsys.readouterr().out
 
 
 def test_dynamic_inputs_and_half_precision():

@@ -107,7 +107,8 @@ def _unbounded_outputs(
     method: pte.Method, signature: Signature, graphs: Mapping[int, Graph]
 ) -> dict[int, list[int | None]]:
     """The shapes, with None for what varies, that may exceed those which ExecuTorch planned."""
-    if any(foreign_calls(method)) or not any(map(_is_unbounded, signature.inputs)):
+    is_open = any(each.upper >= MAX_SIZE for graph in graphs.values() for each in graph.symbols)
+    if any(foreign_calls(method)) or not (is_open or any(map(_is_unbounded, signature.inputs))):
         return {}
     declared = {
         index: graph.values[place].shape

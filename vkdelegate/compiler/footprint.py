@@ -26,11 +26,12 @@ _PURPOSES = {
     BufferKind.RESULT: "inputs and outputs",
     BufferKind.FLAGS: "inputs and outputs",
     BufferKind.ARENA: "activations",
+    BufferKind.CALLER: "activations",  # what one phase hands to the next
 }
 
 
 def footprint(method: pte.Method, graphs: Mapping[int, Graph]) -> dict[str, int]:
-    """Bytes by purpose, at the largest shapes that the file plans for."""
+    """Bytes by purpose, at the largest shapes that the file plans for. Of phases, the first."""
     compiler, sizes, seen = Compiler(_TARGET), dict.fromkeys(_PURPOSES.values(), 0), set()
     for position, graph in graphs.items():
         arguments = method.instructions[position].args[: len(graph.inputs)]

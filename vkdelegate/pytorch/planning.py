@@ -30,13 +30,13 @@ def to_executorch(edge: EdgeProgramManager, uses_cpu: bool) -> Any:
     planning = _Planning(alloc_graph_input=room, alloc_graph_output=room)
     planning.row_major = row_major
     config = ExecutorchBackendConfig(memory_planning_pass=planning)
-    if not room:
+    if not uses_cpu:
         config.sym_shape_eval_pass = _Bounding()
     return edge.to_executorch(config)
 
 
 class _Bounding(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
-    """ExecuTorch insists on a bound for each size, also of a result that it makes no room for."""
+    """ExecuTorch insists on a bound for each size, though `vkdelegate.load` needs none."""
 
     def call(self, graph_module: torch.fx.GraphModule) -> Any:
         for node in graph_module.graph.nodes:

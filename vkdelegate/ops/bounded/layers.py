@@ -109,9 +109,16 @@ for _count in (1, 2, 3):
     _pools += " adaptive_avg_pool{}d _adaptive_avg_pool{}d reflection_pad{}d replication_pad{}d"
     _names = [name.format(_count) for name in _pools.split()]
     _register(_all_but(_count), *[name for name in _names if name != "_adaptive_avg_pool1d"])
-for _name in ("nearest", "linear", "bilinear", "trilinear", "bicubic"):
-    _overloads = [f"upsample_{_name}{n}d{end}" for n in (1, 2, 3) for end in ("", ".vec")]
-    _register(lambda *_: 2, *_overloads)
+for _name in [
+    "nearest1d",
+    "nearest2d",
+    "nearest3d",
+    "linear1d",
+    "bilinear2d",
+    "trilinear3d",
+    "bicubic2d",
+]:
+    _register(lambda *_: 2, f"upsample_{_name}", f"upsample_{_name}.vec")
 
 
 @rule("_native_batch_norm_legit_no_training")
