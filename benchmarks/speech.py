@@ -72,8 +72,10 @@ def measure(stem: Path, count: int, with_profile: bool) -> results.Row:
                 lambda: front_end(waveform=arrays["waveform"][None])
             ),
             "encode_ms": median_milliseconds(lambda: encode(**inputs)),
-            "decode": decoding_rate(model, _PROMPT, count, inputs=inputs),
-            "sampled": decoding_rate(model, _PROMPT, count, inputs=inputs, temperature=0.7, seed=0),
+            "decode": decoding_rate(model, [_PROMPT], count, inputs=inputs),
+            "sampled": decoding_rate(
+                model, [_PROMPT], count, inputs=inputs, temperature=0.7, seed=0
+            ),
         }
         if with_profile:
             print_profile(model, step, len(_PROMPT) + count // 2)
