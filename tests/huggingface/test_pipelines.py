@@ -10,7 +10,7 @@ import pytest
 import saved_models
 import torch
 import transformers
-from torch.utils import _pytree as pytree
+from pipelines import assert_pipelines_agree
 
 import vkdelegate
 from vkdelegate.api.inspector import Inspector
@@ -33,15 +33,6 @@ def cache(tmp_path_factory):
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
     return folder, saved_models.save_bert(folder, num_labels=3), vkdelegate.from_pretrained(folder)
-
-
-def assert_pipelines_agree(task, folder, ours, inputs, **options):
-    part = "tokenizer" if ours.main_input_name == "input_ids" else "image_processor"
-    found = transformers.pipeline(task, ours, **{part: ours.processor})(inputs, **options)
-    expected = transformers.pipeline(task, str(folder), device="cpu")(inputs, **options)
-    assert pytree.tree_structure(found) == pytree.tree_structure(expected)
-    assert pytree.tree_leaves(found) == pytest.approx(pytree.tree_leaves(expected), abs=1e-4)
-    assert len(pytree.tree_leaves(expected)) >= len(inputs)
 
 
 def test_text_classification(classifier):
