@@ -142,3 +142,20 @@ def test_verify_gives_both_sides_the_same_draws(monkeypatch):
     monkeypatch.setitem(OPERATORS, "aten.tanh", OPERATORS["aten.sin"])
     result = vkdelegate.verify(model, x)
     assert (result.ok, result.op) == (False, "aten.tanh")
+
+
+def test_a_generator_of_the_models_own_is_refused():
+    model = Wrap(lambda self, x: x + torch.randn(4000, generator=self.own), own=torch.Generator())
+    with pytest.raises(vkdelegate.ExportError, match="load a seed"):
+        export(model, X)
+
+
+def test_each_turn_of_a_loop_draws_anew():
+    def walk(self, x):
+        return torch._higher_order_ops.scan(
+            lambda n, row: (n + 1, row + torch.rand(1000)), x[0, 0], x
+        )[1]
+
+    rows = X.view(4, 1000)
+    with vkdelegate.load(export(Wrap(walk), rows).data, seed=0) as loaded:
+        assert_independent(*loaded(rows), *loaded(rows))

@@ -22,6 +22,7 @@ def geometry(self, camera, points):
         linalg.tensorinv(camera[0], 1),
         linalg.lu_solve(*linalg.lu_factor(camera), points),
         linalg.cross(camera[:, 0], camera[:, 1]),
+        camera.double().inverse().float(),
         camera.det(),
         spread.logdet(),
         torch.cholesky_solve(points, root),

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -47,7 +48,17 @@ def _empty(shape: Sequence[Any], memory_format: Any = None, **options: Any) -> A
     return zeros.contiguous(memory_format=memory_format or torch.contiguous_format)
 
 
+def _copy(x: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
+    """torch drops a copy into a buffer, even one that broadcasts or converts."""
+    if source.dtype == x.dtype and source.dim() == x.dim():
+        pairs = zip(source.shape, x.shape)
+        if not any(statically_known_true((own == 1) & (size != 1)) for own, size in pairs):
+            return NotImplemented
+    return aten.copy.default(x, source.to(x.dtype).expand(x.shape))
+
+
 DECOMPOSITIONS = {
+    aten.copy.default: _copy,
     aten.empty.memory_format: _empty,
     aten.linalg_pinv.atol_rtol_tensor: _pseudo_inverse,
     aten.linalg_tensorinv.default: _tensor_inverse,

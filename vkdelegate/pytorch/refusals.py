@@ -47,6 +47,10 @@ _CAUSES = {
     ("_Packed",): (
         "it returns a packed sequence, or uses its data. Unpack it first, with pad_packed_sequence."
     ),
+    ("'Optional[Generator]'",): (
+        "it draws from a torch.Generator of its own, which a file cannot hold. Leave that out, and "
+        "give vkdelegate.load a seed."
+    ),
     ("when training",): "it is in train mode. Call eval() on it.",
 }
 
