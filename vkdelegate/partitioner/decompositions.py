@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -50,10 +49,9 @@ def _empty(shape: Sequence[Any], memory_format: Any = None, **options: Any) -> A
 
 def _copy(x: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
     """torch drops a copy into a buffer, even one that broadcasts or converts."""
-    if source.dtype == x.dtype and source.dim() == x.dim():
-        pairs = zip(source.shape, x.shape)
-        if not any(statically_known_true((own == 1) & (size != 1)) for own, size in pairs):
-            return NotImplemented
+    may_be_buffer = all(isinstance(size, int) for size in (*x.shape, *source.shape))
+    if not may_be_buffer or (source.dtype, source.shape) == (x.dtype, x.shape):
+        return NotImplemented
     return aten.copy.default(x, source.to(x.dtype).expand(x.shape))
 
 
