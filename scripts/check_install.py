@@ -1,7 +1,7 @@
 """Installs vkdelegate as a user would, from a wheel and from a git URL, and uses each install.
 
 Everything happens outside the checkout and without glslc. The wheel holds the working tree, the git
-URL the last commit. torch and executorch are borrowed from the environment that runs this script.
+URL the last commit. What exporting needs is borrowed from the environment that runs this script.
 The pretrained models take 1 GB of downloads, and espeak-ng speaks for Whisper.
 """
 
@@ -119,7 +119,9 @@ def check(requirement: str, place: Path, environment: dict[str, str]) -> None:
 
 def check_pretrained(wheel: Path, place: Path, environment: dict[str, str]) -> None:
     """Two commands for each model: the second runs with only the wheel and its `text` extra."""
-    install, limit = Install(f"{wheel}[text]", place / "venv", environment), str(MOST_TOKENS)
+    exporter = Install(str(wheel), place / "exporter", environment)
+    device = Install(f"{wheel}[text]", place / "device", environment)
+    device.run("python", "-c", LACKS_TORCH)
     subprocess.run(["espeak-ng", "-s", "140", "-w", place / "speech.wav", SPOKEN], check=True)
     cases = [
         ("openai/whisper-tiny", "fp32", ["generate", "m.pte", "speech.wav"], transcript),
@@ -127,12 +129,12 @@ def check_pretrained(wheel: Path, place: Path, environment: dict[str, str]) -> N
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "fp16", ["chat", "m.pte"], conversation),
     ]
     for name, precision, words, answer in cases:
-        with install.borrowing():
+        with exporter.borrowing():
             print(
-                install.run("vkdelegate", "export", name, "-o", "m.pte", "--precision", precision)
+                exporter.run("vkdelegate", "export", name, "-o", "m.pte", "--precision", precision)
             )
-        install.run("python", "-c", LACKS_TORCH)
-        found = install.run("vkdelegate", *words, "--max-tokens", limit, given="\n".join(TURNS))
+        limit = "--max-tokens", str(MOST_TOKENS)
+        found = device.run("vkdelegate", *words, *limit, given="\n".join(TURNS))
         print(found, flush=True)
         if found != (expected := answer(name, place)):
             sys.exit(f"{name} gives {found!r}, but transformers gives {expected!r}.")

@@ -158,6 +158,7 @@ def test_an_encoder_and_a_decoder_answer_like_transformers(command, tmp_path):
     expected = text_of(model, tokenizer, tokenizer("Hé", return_tensors="pt"))
     assert command("generate", file, "Hé", "--max-tokens", 8) == (0, expected + "\n", "")
     assert "no chat template" in command("chat", file)[2]
+    assert "41 tokens, and the model reads 32" in command("generate", file, "x" * 40)[2]
 
     ours = vkdelegate.from_pretrained(file)
     batch = tokenizer(["Hé", "longer"], padding=True, return_tensors="pt") | {"max_new_tokens": 4}

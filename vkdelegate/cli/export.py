@@ -13,8 +13,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,7 +64,8 @@ def execute(options: argparse.Namespace) -> None:
 
     announce(f"Loading {options.model}")
     with needing_extras("vkdelegate export", "hub" if _is_pretrained(options.model) else "export"):
-        from vkdelegate.pytorch.checked import Check, write_checked
+        with _without_logs():  # torchao lists the CUDA libraries that it cannot load
+            from vkdelegate.pytorch.checked import Check, write_checked
 
         job = _job(options)
     check = None if options.no_check else Check(options.device, options.tolerance)
@@ -78,6 +82,15 @@ def execute(options: argparse.Namespace) -> None:
             f"It differs from PyTorch by {finding.error:.2g} of a result's largest magnitude, "
             f"where {finding.tolerance:g} is allowed."
         )
+
+
+@contextmanager
+def _without_logs() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _is_pretrained(model: str) -> bool:

@@ -49,8 +49,8 @@ def _answer(writer: Writer, options: argparse.Namespace) -> Iterator[str]:
     _refuse(options, ["language", "translate"], "a model that reads no sound")
     if writer.only_sees:
         _refuse(options, ["system"], "a model that reads only a picture")
-        if options.text != "-":
-            raise InputError("This model reads only the picture. Leave out the text.")
+        if options.text != "-" or options.image is None:
+            raise InputError("This model reads only a picture. Give one with --image, and no text.")
         return writer.complete("")
     text = options.text
     if text == "-":

@@ -11,8 +11,10 @@ from vkdelegate.api.audio import read_audio
 from vkdelegate.api.conversations import conversations_of
 from vkdelegate.api.encoding import TOKENS
 from vkdelegate.api.generation import generate
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model
 from vkdelegate.api.seq2seq_facts import facts_of
+from vkdelegate.api.signature import TensorInput
 from vkdelegate.errors import InputError
 from vkdelegate.text import defaults
 from vkdelegate.text.carried import DESCRIPTION, read_settings
@@ -20,7 +22,7 @@ from vkdelegate.text.pictures import read_picture
 from vkdelegate.text.prompts import Prompts
 from vkdelegate.text.template import Message
 
-_SAMPLES = "input_values"
+_PIXELS, _SAMPLES = "pixel_values", "input_values"
 _HEARING = "automatic-speech-recognition"
 _ANSWER_SHARE = 4  # a conversation leaves at least this part of the context for the answer
 
@@ -42,6 +44,8 @@ class Writer:
         self._sampling = defaults.sampling(self._config, chosen)
         self._stop = self._config.get("eos_token_id", self.prompts.tokenizer.end)
         self.hears = speech.takes_audio(model) or description.get("task") == _HEARING
+        encoded = Inspector(model.method("encode")).signature.inputs if self._facts else []
+        self._sources = {each.name: each for each in encoded if isinstance(each, TensorInput)}
         self._picture: dict[str, Any] = {}
         self.notes: list[str] = []  # what the user should know, beside the answers
         if unapplied := defaults.unapplied(self._config, has_encoder=self._facts is not None):
@@ -50,13 +54,11 @@ class Writer:
     @property
     def only_sees(self) -> bool:
         """Whether a picture is all that its encoder reads."""
-        return self._facts is not None and bool(self._picture)
+        return _PIXELS in self._sources
 
     def look_at(self, path: str) -> None:
         """Every later answer is about this picture."""
-        self._picture = {
-            "pixel_values": self.prompts.picture_steps.pixel_values(read_picture(path))
-        }
+        self._picture = {_PIXELS: self.prompts.picture_steps.pixel_values(read_picture(path))}
 
     def transcribe(self, sound: str | bytes, **options: Any) -> Iterator[str]:
         if self._facts and not speech.takes_audio(self._model):
@@ -107,9 +109,14 @@ class Writer:
     def _answer(self, tokens: list[int]) -> Iterator[str]:
         if not tokens:
             raise InputError("The text is empty.")
-        if self._facts:
-            return self._write([self._facts.start], {TOKENS: tokens})
-        return self._write(tokens, self._picture)
+        if not self._facts:
+            return self._write(tokens, self._picture)
+        if TOKENS in self._sources and len(tokens) > (most := self._sources[TOKENS].bounds[1][1]):
+            raise InputError(
+                f"The text has {len(tokens)} tokens, and the model reads {most}. Shorten it, or "
+                "export with a larger --context."
+            )
+        return self._write([self._facts.start], {TOKENS: tokens})
 
     def _write(self, prompt: list[int], inputs: Mapping[str, Any]) -> Iterator[str]:
         if (room := self._context - len(prompt)) <= 0:

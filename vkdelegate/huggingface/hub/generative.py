@@ -52,21 +52,18 @@ class Generative:
             ours, theirs = self._sources(loaded)
             return self._compare(loaded, [facts.start], ours, theirs, "decoder_input_ids")
         errors = [self._compare(loaded, self._tokens(min(_PROMPT_TOKENS, context - 1)), {}, {})]
-        if media.FILE in loaded.files and (inputs := self._picture()):
-            prompt = inputs[TOKENS][0].tolist()
-            errors += (
-                [self._compare(loaded, prompt, inputs, inputs)] if len(prompt) < context else []
-            )
+        inputs = self._picture() if media.FILE in loaded.files else None
+        if inputs and len(prompt := inputs[TOKENS][0].tolist()) < context:
+            errors.append(self._compare(loaded, prompt, inputs, inputs))
         return max(errors)
 
     def _compare(
         self, loaded: Model, prompt: list[int], ours: Any, theirs: Any, name: str = TOKENS
     ) -> float:
         shared = conversations_of(loaded)
-        # A picture's other inputs go by the prompt's positions, so the text cannot grow.
-        steps = (
-            1 if theirs and name == TOKENS else min(_CHECKED_TOKENS, shared.context - len(prompt))
-        )
+        steps = min(_CHECKED_TOKENS, shared.context - len(prompt))
+        if theirs and name == TOKENS:  # a picture's masks are as long as the prompt
+            steps = 1
         tokens, rows = list(prompt), []
         for token in generate(loaded, prompt, steps, inputs=ours or None):
             rows.append(shared.latest_logits())

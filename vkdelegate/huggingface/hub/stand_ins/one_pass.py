@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from vkdelegate.api.encoding import TOKENS
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model
 from vkdelegate.api.signature import TensorInput
@@ -58,9 +59,8 @@ class OnePassModel(StandIn):
                     f"{name} must be {wanted.describe()}, with as many rows as the other inputs, "
                     f"but has the shape {list(inputs[name].shape)}."
                 )
-        if "input_ids" in inputs and main.shape[1] > (
-            most := self._inputs["input_ids"].bounds[1][1]
-        ):
+        most = self._inputs[self.main_input_name].bounds[1][1]
+        if TOKENS in inputs and main.shape[1] > most:
             raise InputError(
                 f"The text has {main.shape[1]} tokens, and the model takes {most}. Have the "
                 "tokenizer truncate it, or give a larger `context` if the model allows one."
