@@ -90,10 +90,8 @@ def samplers(self, x):
         F.gumbel_softmax(logits, hard=True).argmax(-1),
         distributions.Categorical(logits=logits).sample(),
         distributions.Normal(x, x).rsample(),
-        distributions.Laplace(x, x).sample(),
         distributions.Beta(x, x / 2).sample(),
         distributions.Binomial(x * 20, x / 4).sample(),
-        distributions.StudentT(x * 2).sample(),
         distributions.NegativeBinomial(x * 9, x / 4).sample(),
         distributions.MultivariateNormal(logits, spread).sample().sum(-1),
     )

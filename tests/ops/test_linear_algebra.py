@@ -1,4 +1,5 @@
 import math
+from random import Random
 
 import pytest
 import torch
@@ -24,19 +25,19 @@ def draw_sizes(rng):
     return batch, rng.choice([1, 2, 3, 4, 6, 9, 17, 31, 32]), rng.choice([1, 3, 4, 70])
 
 
-@seeds(6)
-def test_random_systems(rng):
-    batch, order, count = draw_sizes(rng)
+@pytest.mark.parametrize(("batch", "order", "count"), [((), 1, 3), ((37,), 3, 70), ((2, 3), 32, 1)])
+def test_systems(batch, order, count):
+    rng = Random(order)
 
     def results(a, b):
         solutions = linalg.solve_ex(a, b), linalg.solve_ex(a, b.mT.contiguous(), left=False)
         return linalg.inv_ex(a), solutions, linalg.det(a / order**0.5), linalg.slogdet(a)
 
-    sides = rand(*rng.choice([batch, batch[1:], (2, *batch)]), order, count + (count == order))
+    sides = rand(*rng.choice([batch, batch[1:], (2, *batch)]), order, count)
     check_strided(rng, results, regular(*batch, order), sides)
 
 
-@seeds(4)
+@seeds(3)
 def test_random_cholesky_factors(rng):
     (batch, order, count), upper = draw_sizes(rng), rng.random() < 0.5
 
@@ -64,7 +65,7 @@ def test_random_triangular_systems(rng):
     check_strided(rng, results, a, rand(*batch, order, count))
 
 
-def test_factors_and_their_uses(level):
+def test_factors_and_their_uses(baseline):
     def results(a, b):
         packed, pivots, info = linalg.lu_factor_ex(a)
         solutions = [

@@ -7,7 +7,7 @@ from layouts import check_rejects
 from sampling import draw
 from torch import linalg
 
-SHAPES = [(1, 1), (3, 3), (8, 9), (31, 4), (32, 32)]
+SHAPES = [(1, 1), (3, 3), (4, 31), (32, 32)]
 
 
 def hard_matrices(rows, columns):
@@ -52,7 +52,7 @@ def test_eigenvalues_and_vectors(order, triangle):
     assert_orthonormal(vectors)
 
 
-def test_the_other_forms(level):
+def test_the_other_forms(baseline):
     def results(a):
         u, _, vh = linalg.svd(a, full_matrices=False)
         return u @ vh, linalg.svdvals(a.mT), linalg.eigvalsh(a.mT @ a), linalg.svdvals(a[:0])

@@ -51,7 +51,7 @@ def philox(seed, draw, place):
     return sum(word << 32 * at for at, word in enumerate(words))
 
 
-def test_the_bits_are_philox(level, monkeypatch):
+def test_the_bits_are_philox(monkeypatch):
     assert philox(0, 0, 0) == 0x9B00DBD8_BC57AC4C_E169C58D_6627E8D5  # its authors' test vector
     seed, count = 2**64 - 12345, 2**63 - 25
     monkeypatch.setenv("VKDELEGATE_SEED", str(seed))
@@ -90,7 +90,7 @@ def test_draws_and_calls_are_independent():
     assert_independent(*delegate.run([x.numpy()]), *delegate.run([x.numpy()]))
 
 
-def test_all_readers_see_one_draw(level):
+def test_all_readers_see_one_draw():
     def readers(x):
         noise = torch.randn_like(x)
         later = torch.rand_like(x)
@@ -125,7 +125,7 @@ def test_randperm():
     assert_independent(order, torch.arange(COUNT))
 
 
-def test_multinomial(level):
+def test_multinomial(baseline):
     weights = torch.tensor([0, 3, 0, 0.5, 1, 2, 0]) * 1e-20
 
     def draws(rows):

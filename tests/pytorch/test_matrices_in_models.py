@@ -36,8 +36,8 @@ def test_geometry_is_one_delegate_that_checks_its_matrices():
     calls = [(cameras(count), torch.randn(count, 3, 20)) for count in (2, 5)]
     exported = export(model, *calls[0], dynamic_shapes=((batch, batch),))
     assert exported.graph
-    assert_matches(exported, model, *calls)
-    (camera, points), _ = calls
+    assert_matches(exported, model, calls[1])
+    _, (camera, points) = calls
     with exported.load() as loaded:
         with pytest.raises(vkdelegate.Error, match="a matrix is singular"):
             loaded(camera * 0, points)

@@ -46,8 +46,8 @@ def ldexp(builder: Builder, x: Tensor, exponent: Tensor) -> Tensor:
     total = clamp(clamp(exponent, -400, 400) + own, -200, 200)
     steps = call("abs", call("round", call("ldexp", fraction, total - _SUBNORMAL_UNIT)))
     subnormal = call("copysign", call("from_bits", cast(steps, DType.INT64)), fraction)
-    is_subnormal = (total <= -126) & (call("abs", fraction) < 1)
-    return builder.compute(where(is_subnormal, subnormal, call("ldexp", fraction, total)), dtype)
+    value = where(total <= -126, subnormal, call("ldexp", fraction, total))
+    return builder.compute(where(call("abs", fraction) < 1, value, fraction), dtype)
 
 
 def _encoded(x: Expr, dtype: DType) -> Expr:

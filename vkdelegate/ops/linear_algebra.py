@@ -150,6 +150,7 @@ def log_determinant(builder: Builder, matrices: Tensor) -> list[Tensor]:
     pivots = diagonal(builder, factors.triangles, 0, -2, -1)
     sign = _over_diagonal(builder, call("sign", pivots), Reduction.PRODUCT) * factors.parity
     size = _over_diagonal(builder, call("log", call("abs", pivots)), Reduction.SUM)
+    size = builder.compute(where(factors.failure > 0, -math.inf, size), DType.FLOAT32)
     return [
         builder.compute(sign, DType.FLOAT32),
         size,

@@ -32,6 +32,6 @@ def orthogonal_factors(s: Sketch) -> None:
     a, floats = s.floats(11, 13, 7), [DType.FLOAT32]
     given = s.input(a)
     _, r = s.call_for_many("aten.linalg_qr", given, "r", gives=2 * floats)
-    s.expect(r, np.linalg.qr(a, "r"))
+    s.expect(r, np.linalg.qr(a)[1])
     _, values, _ = s.call_for_many("aten._linalg_svd", given, False, False, None, gives=3 * floats)
     s.expect(values, np.linalg.svd(a, compute_uv=False))
