@@ -155,3 +155,9 @@ def test_verify_looks_past_them():
         result = compare(Wrap(lambda self, x: model(x + 1)), loaded, (X,), {}, None)
     assert not result.ok
     assert "Every GPU layer agrees" in result.detail
+
+
+def test_a_loop_cannot_stay_on_the_cpu():
+    model = Wrap(lambda self, x: loop(lambda x: x.sum() < 50, lambda x: (x.exp(),), x))
+    with pytest.raises(vkdelegate.ExportError, match=r"^The while_loop at \w+.py:\d+ .* aten.exp"):
+        export(model, X, block=["exp"])

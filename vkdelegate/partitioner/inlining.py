@@ -25,7 +25,8 @@ from vkdelegate.partitioner.marks import FLOW, LEFT_OUT, mark, mark_of
 _Stack = dict[str, tuple[str, str]]  # the path and the class of each module around a call
 
 _aten = torch.ops.aten
-_CONTROL_FLOW = ("cond", "scan", "map_impl", "while_loop")
+_LOOP = "while_loop"
+_CONTROL_FLOW = ("cond", "scan", "map_impl", _LOOP)
 _NO_GRAD = "wrap_with_set_grad_enabled"
 _CLASSES = "vkdelegate_module_classes"
 _MODULES = "nn_module_stack"
@@ -36,9 +37,9 @@ _NUMBER_TYPES = {
 }
 
 
-def has_control_flow(module: torch.nn.Module) -> bool:
+def has_control_flow(module: torch.nn.Module, kinds: Container[str] = _CONTROL_FLOW) -> bool:
     graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    return any(calls.name_of(node) in _CONTROL_FLOW for graph in graphs for node in graph.nodes)
+    return any(calls.name_of(node) in kinds for graph in graphs for node in graph.nodes)
 
 
 def inline_bodies(
@@ -155,6 +156,12 @@ class _Inliner:
     def _inline(self, node: Node, args: Sequence[Any], values: Mapping[Node, Any]) -> Any:
         self._count += not self._around
         if self._count in self._left_out:
+            bodies = [each for each in args if isinstance(each, GraphModule)]
+            if calls.name_of(node) == _LOOP or any(has_control_flow(b, [_LOOP]) for b in bodies):
+                raise ExportError(
+                    f"The {calls.name_of(node)} at {calls.source_of(node)} cannot run on the GPU: "
+                    f"{self._left_out[self._count]}. ExecuTorch runs no while_loop on the CPU."
+                )
             twin = self.copy(node, values)
             mark(
                 twin,

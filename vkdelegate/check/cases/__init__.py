@@ -3,6 +3,7 @@
 from vkdelegate.check.cases import (
     attention,
     boxes,
+    branches,
     doubles,
     draws,
     elementwise,
@@ -21,6 +22,7 @@ __all__ = [
     "CASES",
     "attention",
     "boxes",
+    "branches",
     "doubles",
     "draws",
     "elementwise",
