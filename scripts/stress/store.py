@@ -189,6 +189,32 @@ def conversations(path: Path) -> None:
 
 
 @stored
+def whisper(path: Path) -> None:
+    import transformers
+
+    side = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{each}_{name}": side[name] for name in side for each in ("encoder", "decoder")}
+    sizes |= {"d_model": 16, "vocab_size": 24, "num_mel_bins": 8, "max_source_positions": 4}
+    sizes |= {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 2, "decoder_start_token_id": 3}
+    config = transformers.WhisperConfig(**sizes, init_std=0.3, max_target_positions=16)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config.begin_suppress_tokens = [2]
+    vkdelegate.export_seq2seq_lm(model, path)
+    waveform, tokens = torch.randn(1, 1280) / 8, torch.tensor([[3, 7]])
+    extractor = transformers.WhisperFeatureExtractor(config.num_mel_bins)
+    given = extractor(waveform[0], sampling_rate=16_000, max_length=1280, return_tensors="pt")
+    logits = model(**given, decoder_input_ids=tokens).logits[0, -1]
+    calls = [
+        call_of("input_features", (waveform,), given.input_features),
+        call_of("encode", (given.input_features,), torch.tensor([4])),
+        call_of("expect", (torch.tensor([1, 9]),), torch.tensor([8])),
+        call_of("forward", (tokens, torch.tensor([0])), logits.argmax()[None]),
+        call_of("logits", (), logits),
+    ]
+    write_calls(path, calls, _TOLERANCES["fp32"])
+
+
+@stored
 def chat(path: Path) -> None:
     """Made by the command, so it carries a tokenizer, a template and settings."""
     from tests.saved_models import save_llama

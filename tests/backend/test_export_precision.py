@@ -40,6 +40,17 @@ def test_weights_and_activations_are_half_and_vectors_are_not():
     assert narrowed(kept) == {"1.weight"}
 
 
+def test_one_row_of_scores_is_not_rounded_into_a_tie():
+    head = nn.Linear(32, 2, bias=False)
+    head.weight.data = torch.zeros(2, 32).index_fill(1, torch.tensor([0]), -16.0)
+    head.weight.data[1, 1] = -(2**-10)
+    model = Wrap(lambda self, x: (self.head(x) + 1).argmax(1), head=head)
+    exported = export_half(model, X[:1])
+    assert not halves(exported) and narrowed(exported) == {"head.weight"}
+    assert vkdelegate.load(exported.data)(X[:1]).tolist() == [1]
+    assert "linear" in halves(export_half(model, X))
+
+
 def test_a_kept_module_adds_to_a_residual_stream_without_overflow():
     def function(self, x):
         x = x + self.loud(x)

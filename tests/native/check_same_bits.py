@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import c_api
+import encoder_decoders
 import language_models
 import numpy as np
 import pytest
@@ -168,6 +169,23 @@ def test_a_language_model_in_int4(library, path):
                 (best,) = pair.run("forward", np.array([tokens[start:end]]), np.array([start]))
             pair.run("logits")
             known, tokens = len(tokens), [*tokens, best.item()]
+
+
+def test_an_encoder_and_its_decoder(library, path):
+    sizes = encoder_decoders.T5 | {"num_decoder_layers": 1}
+    model = encoder_decoders.seeded(transformers.T5Config(**sizes), forced_eos_token_id=2)
+    options = {"precision": "fp16", "native": [device := library.describe()]}
+    vkdelegate.export_seq2seq_lm(model, path, context=4, source_context=20, **options)
+    with both(library, path, device) as pair:
+        for length in (16, 20):
+            source = np.arange(length)[None]
+            pair.run("encode", source, (source < length - 3).astype(np.int64))
+            pair.run("expect", np.array([1, 4]))
+            best = np.array([3])
+            for start in range(3):
+                (best,) = pair.run("forward", best[None], np.array([start]))
+                pair.run("logits")
+            assert best == 2
 
 
 def test_a_device_takes_the_first_target_that_it_satisfies(library, path):

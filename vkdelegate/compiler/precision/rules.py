@@ -8,6 +8,7 @@ magnifies rounding, such as `sin`; that spreads backward.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from math import prod
 
 from vkdelegate.compiler.precision.evidence import (
     HALF_TINY,
@@ -62,6 +63,7 @@ class Rules:
         evidence = self._evidence
         live = [node for node in evidence.graph.nodes if evidence.folded.isdisjoint(node.outputs)]
         kept, overflowing = self._onward(live, evidence.kept), self._onward(live, large)
+        unrounded = overflowing | self._onward(live, self._ranked(live))
         halves: set[int] = set()
         read_in_full: set[int] = set()
         for node in reversed(live):
@@ -76,12 +78,24 @@ class Rules:
             narrows_large = has(node, Trait.PRODUCT | Trait.LAYER) and any(
                 index in large for index in self._operands(node)
             )
-            if may_round and overflowing.isdisjoint(node.outputs) and not narrows_large:
+            if may_round and unrounded.isdisjoint(node.outputs) and not narrows_large:
                 halves.update(node.outputs)
         for index in evidence.ranges.keys() - read_in_full - self.wide - self.exact:
             if evidence.is_float32(index) and not evidence.is_vector(index):
                 halves.add(index)
         return halves
+
+    def _ranked(self, nodes: list[Node]) -> set[int]:
+        """Products of one row, such as logits, whose best is picked. Rounding would make ties."""
+        evidence, scores, products = self._evidence, set[int](), set[int]()
+        for node in reversed(nodes):
+            if node.op != "aten.argmax" and scores.isdisjoint(node.outputs):
+                continue
+            if not evidence.is_layer(node) and not self._is_bounded(node):
+                scores.update(evidence.floats(node))
+            elif has(node, Trait.PRODUCT) and (shape := evidence.shapes.get(node.outputs[0])):
+                products.update(node.outputs if prod(shape) == shape[-1] else ())
+        return products
 
     def _may_round(self, node: Node) -> bool:
         results = node.outputs

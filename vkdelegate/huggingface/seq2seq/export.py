@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vkdelegate.api.encoding import FEATURES, MASK, WAVEFORM, padded_lengths
+from vkdelegate.api.encoding import FEATURES, MASK, padded_lengths
 from vkdelegate.api.seq2seq_facts import FILE_NAME, Facts
 from vkdelegate.api.slots import part_lengths
 from vkdelegate.backend.options import HALF_PRECISIONS
@@ -63,9 +63,10 @@ def export_seq2seq_lm(
 
         tokens = example_tokens(original, min(_EXAMPLE_TOKENS, context))
         tokens[0, 0], length = start, torch.export.Dim("tokens", min=1, max=context)
-        encode = whole.with_forward("encode")
+        encode = whole.with_forward(f"encode_{next(iter(source.example))}")
+        example = tuple(source.example.values())
         methods = {
-            "encode": trace(encode, (), source.example, source.dynamic_shapes, strict=False),
+            "encode": trace(encode, example, None, source.dynamic_shapes, strict=False),
             "forward": trace(whole, (tokens, torch.tensor([0])), None, ({1: length}, None), False),
             "logits": trace(Reader("logits", whole.logits), (), None, None, strict=False),
         }
@@ -75,8 +76,8 @@ def export_seq2seq_lm(
         speech = None
         if original.get_encoder().config.model_type == "whisper":
             front_end = LogMel(original.get_encoder().config)
-            silence = {WAVEFORM: torch.zeros(1, front_end.frames * front_end.hop)}
-            methods[FEATURES] = trace(front_end, (), silence, None, strict=False)
+            silence = torch.zeros(1, front_end.frames * front_end.hop)
+            methods[FEATURES] = trace(front_end, silence, None, None, strict=False)
             speech = speech_of(original, front_end)
         facts = Facts(start, listed(settings.eos_token_id), speech)
     if unapplied := unapplied_settings(settings):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vkdelegate.api.encoding import MASK
 from vkdelegate.backend import operators
 from vkdelegate.huggingface.attention import Layer
 from vkdelegate.huggingface.decoder import best
@@ -90,17 +91,22 @@ class Seq2Seq(torch.nn.Module):
         self.logits.copy_(logits)
         return best(logits)
 
-    def encode(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        input_values: Tensor | None = None,
-        input_features: Tensor | None = None,
-        pixel_values: Tensor | None = None,
-    ) -> Tensor:
-        """The program takes those that it is traced with. torch.export mishandles `**inputs`."""
-        given = {name: value for name, value in locals().items() if isinstance(value, Tensor)}
-        return self.store(self.model.get_encoder()(**given)[0], attention_mask)
+    def encode(self, inputs: dict[str, Tensor]) -> Tensor:
+        return self.store(self.model.get_encoder()(**inputs)[0], inputs.get(MASK))
+
+    # A program's inputs are named after the parameters that were traced.
+
+    def encode_input_ids(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        return self.encode({"input_ids": input_ids, MASK: attention_mask})
+
+    def encode_input_values(self, input_values: Tensor) -> Tensor:
+        return self.encode({"input_values": input_values})
+
+    def encode_input_features(self, input_features: Tensor) -> Tensor:
+        return self.encode({"input_features": input_features})
+
+    def encode_pixel_values(self, pixel_values: Tensor) -> Tensor:
+        return self.encode({"pixel_values": pixel_values})
 
     def store(self, states: Tensor, mask: Tensor | None) -> Tensor:
         """Fills the caches of cross-attention from the encoder's states, and gives their count."""

@@ -129,7 +129,7 @@ def _compare(
         raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
     if mask and source.lengths:
         padding = 0, min(_PADDING, source.lengths[-1] - inputs[MASK].shape[1])
-        ours.encode(**{name: pad(each, padding) for name, each in inputs.items()})
+        ours.encode({name: pad(each, padding) for name, each in inputs.items()})
     else:
         ours.store(encoded[0], None)
     length = tokens.shape[1]

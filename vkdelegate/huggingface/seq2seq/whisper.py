@@ -11,9 +11,9 @@ from vkdelegate.api.seq2seq_facts import SPAN_OF_FEATURES, Speech
 
 
 class LogMel(torch.nn.Module):
-    """transformers' WhisperFeatureExtractor, with the Fourier transform as a product."""
+    """What transformers' WhisperFeatureExtractor computes, with its window and its filters."""
 
-    waves: Tensor
+    window: Tensor
     filters: Tensor
 
     def __init__(self, config: Any) -> None:
@@ -21,23 +21,17 @@ class LogMel(torch.nn.Module):
 
         super().__init__()
         extractor = WhisperFeatureExtractor(config.num_mel_bins)
-        self.rate, self.hop, self._size = (
-            extractor.sampling_rate,
-            extractor.hop_length,
-            extractor.n_fft,
-        )
+        self.rate, self.hop = extractor.sampling_rate, extractor.hop_length
         self.frames = 2 * config.max_source_positions
-        window = torch.hann_window(self._size, dtype=torch.float64)
-        waves = torch.view_as_real(torch.fft.rfft(window.diag()))
-        self.register_buffer("waves", waves.flatten(1).float())
-        self.register_buffer("filters", torch.from_numpy(extractor.mel_filters).float())
+        self.register_buffer("window", torch.hann_window(extractor.n_fft))
+        self.register_buffer("filters", torch.tensor(extractor.mel_filters.T).float().contiguous())
 
     def forward(self, waveform: Tensor) -> Tensor:
         """From [1, samples] to [1, bands, frames]."""
-        padded = torch.nn.functional.pad(waveform, (self._size // 2,) * 2, "reflect")[0]
-        frames = padded.unfold(0, self._size, self.hop)[: self.frames]
-        power = (frames @ self.waves).unflatten(1, (-1, 2)).square().sum(2)
-        features = ((power @ self.filters).clamp(min=1e-10).log10().T[None] + 4) / 4
+        size = len(self.window)
+        spectra = torch.stft(waveform, size, self.hop, window=self.window, return_complex=True)
+        power = spectra[..., :-1].abs() ** 2
+        features = ((self.filters @ power).clamp(min=1e-10).log10() + 4) / 4
         return features.maximum(features.amax() - SPAN_OF_FEATURES)
 
 
