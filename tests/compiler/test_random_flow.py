@@ -48,7 +48,7 @@ class Program:
         call, (a, b), w = self.s.call, refs, self.matrix
         make, function = self.rng.choice(
             [
-                (lambda: call("aten.sin", call("aten.add.Tensor", a, b, 1)), lambda a, b: np.sin(a + b)),
+                (lambda: call("aten.sin", call("aten.add.Tensor", a, b, 1)), lambda a, b: np.sin(a + b),),
                 (lambda: call("aten.permute", a, (1, 0)), lambda a, b: a.T),
                 (lambda: call("aten.mm", a, self.weight), lambda a, b: a @ w),
                 (
@@ -117,6 +117,9 @@ def test_they_give_what_numpy_gives(seed, monkeypatch):
     results, run = kind([*map(s.input, values)], depth=2)
     for result, expected in zip(results, run(*values)):
         s.expect(result, expected, tolerance=1e-3)
-    with closing(Weights(open_device(), s.data)) as weights, closing(Delegate(s.graph, weights)) as d:
+    with (
+        closing(Weights(open_device(), s.data)) as weights,
+        closing(Delegate(s.graph, weights)) as d,
+    ):
         found = d.run(s.inputs)
     assert [answer.mismatch(each) for answer, each in zip(s.answers, found)] == ["", ""]

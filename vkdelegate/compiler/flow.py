@@ -75,7 +75,7 @@ class Flow:
         turn, turns = self._turns_of(body), tables[0].shape[0]
         if not turns:
             return [*carries, *self._no_rows(turn, carries, tables, others)]
-        ends = []
+        ends: list[Tensor] = []
         for at in range(turns):
             with self._within(Scope(self._work.scope.guard)):
                 results = turn([*carries, *(table.select(0, at) for table in tables), *others])
@@ -119,6 +119,7 @@ class Flow:
             scope = self._guard(holds, scope)
             if not at:
                 self._check_length(turns)
+        assert scope.guard is not None
         ensure(self._builder, call("equal", scope.guard, 0), flow.endless(self._node))
         return carries
 

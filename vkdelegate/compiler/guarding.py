@@ -57,4 +57,5 @@ def _shortest_reach(bindings: list[Binding]) -> int:
 def _copy_behind(guard: Tensor, storage: Storage, target: Target) -> DispatchNode:
     builder, last = Builder(target, layer="guard"), VECTOR_BYTES * 8 // storage.dtype.bits
     copy_words(builder, guard, Tensor(storage, storage.dtype, (), (), storage.count - last))
-    return DispatchNode(*builder.work.steps, target)
+    (step,) = builder.work.steps
+    return DispatchNode(step, target)

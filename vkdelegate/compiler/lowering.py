@@ -111,7 +111,8 @@ class Lowering:
         put_off: dict[int, str] = {}
         unread = {index for index, value in values.items() if isinstance(value, Unread | Padded)}
         for at in positions:
-            node, context, apply = self._graph.nodes[at], self._contexts[at], repeats.apply
+            node, context = self._graph.nodes[at], self._contexts[at]
+            apply: _Apply = repeats.apply
             if put_off and not all(index in values for index in node.inputs()):
                 put_off[at] = ""
                 continue

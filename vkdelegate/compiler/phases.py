@@ -53,7 +53,7 @@ class Rests:
             wanted.update(index for at in positions for index in graph.nodes[at].inputs())
         held = Role.CONSTANT, Role.STATE
         carried = [i for i in sorted(wanted - made) if graph.values[i].role not in held]
-        key = (*map(tuple, (positions, carried, ready, updates)),)
+        key = tuple(positions), tuple(carried), tuple(ready), tuple(updates)
         if key not in self._known:
             rest = replace(
                 graph,

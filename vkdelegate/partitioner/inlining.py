@@ -32,8 +32,10 @@ _CLASSES = "vkdelegate_module_classes"
 _MODULES = "nn_module_stack"
 _PLACE = (_MODULES, "stack_trace", "source_fn_stack", "custom")
 _NUMBER_TYPES = {
-    **dict.fromkeys((bool, torch.SymBool), torch.bool),
-    **dict.fromkeys((int, torch.SymInt), torch.int64),
+    bool: torch.bool,
+    torch.SymBool: torch.bool,
+    int: torch.int64,
+    torch.SymInt: torch.int64,
 }
 
 
@@ -179,7 +181,7 @@ class _Inliner:
 
     def _cond(self, holds: Any, first: GraphModule, second: GraphModule, operands: Any) -> Any:
         holds, changed = self._tensor(holds), sorted({*changed_by(first), *changed_by(second)})
-        bodies = []
+        bodies: list[Any] = []
         for branch in first, second:
             body, (_, *inside), _ = self._enter([holds], operands, changed)
             bodies += (

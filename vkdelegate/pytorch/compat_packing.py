@@ -48,7 +48,7 @@ def keeping_sequences_padded() -> Iterator[None]:
                 torch._check(holds)
             return _Packed(x, lengths, longest), _BatchSizes(x, lengths, longest)
 
-        packing = {
+        packing: dict[str, Any] = {
             "torch._VF._pack_padded_sequence": lambda _: pack,
             "torch._VF._pad_packed_sequence": lambda original: partial(_pad, original),
         }

@@ -19,6 +19,8 @@ def branches(s: Sketch) -> None:
     for holds in True, False:
         bodies: list[Argument] = []
         for weight in held:
-            body, inside = s.call_for_many(flow.ENTER, (given,), (), gives=[DType.BOOL, DType.FLOAT32])
+            body, inside = s.call_for_many(
+                flow.ENTER, (given,), (), gives=[DType.BOOL, DType.FLOAT32]
+            )
             bodies += [body, (s.call("aten.mm", inside, weight),)]
         s.expect(s.call(flow.COND, s.input(np.array([holds])), *bodies), x @ weights[not holds])

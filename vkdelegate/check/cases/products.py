@@ -74,7 +74,7 @@ def normalized_projection(s: Sketch) -> None:
 def standardized_projection(s: Sketch) -> None:
     x, (gain, bias), weight = s.floats(3, 1152) + 2, s.floats(2, 1152), s.floats(70, 1152)
     operands = s.input(x), (1152,), s.weight(gain), s.weight(bias), 1e-5
-    unit, *_ = s.call_for_many("aten.native_layer_norm", *operands, gives=(DType.FLOAT32,) * 3)
+    unit, *_ = s.call_for_many("aten.native_layer_norm", *operands, gives=[DType.FLOAT32] * 3)
     expected = (answers.standardized(x, 1e-5) * gain + bias) @ weight.T
     s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
 
