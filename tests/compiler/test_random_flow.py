@@ -48,7 +48,10 @@ class Program:
         call, (a, b), w = self.s.call, refs, self.matrix
         make, function = self.rng.choice(
             [
-                (lambda: call("aten.sin", call("aten.add.Tensor", a, b, 1)), lambda a, b: np.sin(a + b),),
+                (
+                    lambda: call("aten.sin", call("aten.add.Tensor", a, b, 1)),
+                    lambda a, b: np.sin(a + b),
+                ),
                 (lambda: call("aten.permute", a, (1, 0)), lambda a, b: a.T),
                 (lambda: call("aten.mm", a, self.weight), lambda a, b: a @ w),
                 (
@@ -60,7 +63,7 @@ class Program:
                     lambda a, b: b + a @ w,
                 ),
             ]
-        )  # fmt: skip
+        )
         return [make()], lambda a, b: [function(a, b)]
 
     def enter(self, whole, rows=(), types=(FLOAT, FLOAT)):

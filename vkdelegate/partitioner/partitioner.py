@@ -49,7 +49,8 @@ class VulkanPartitioner(Partitioner):  # type: ignore[misc]
         precision: "fp32" computes in the model's own types. "fp16" stores weights and ordinary
             activations as float16, and still takes and returns float32. "fast" also allows
             coarser and faster products on GPUs without matrix units.
-        quantize: "int8", "int4" or "mxfp4" stores the weights of linear layers and embeddings so.
+        quantize: "int8", "int5", "int4" or "mxfp4" stores the weights of linear layers and
+            embeddings so. "int5" and "int4" give sensitive ones more bits; "int4-only" does not.
         keep_fp32: Modules that `precision` and `quantize` leave alone, by path or by class.
         float64: The GPU computes most calls on float64 in full, and the others in float32. "auto"
             leaves those others on the CPU if they lead to a result in float64, and "gpu" does not.
