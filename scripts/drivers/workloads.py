@@ -11,6 +11,7 @@ from vkdelegate.compiler.compiler import Compiler, Input
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.executable import PipelineSpec
 from vkdelegate.format.graph import Ref, Role, Value
+from vkdelegate.format.packings import INT5
 from vkdelegate.format.target import Target
 from vkdelegate.kernels.sampler import SETTING_WORDS
 
@@ -42,8 +43,13 @@ class Network(Sketch):
         """With `bits`, the weights are quantized and there is no bias."""
         if not bits:
             return self.call("aten.linear", x, self.held(outputs, inputs), self.held(outputs))
-        group, stored = (32, DType.INT4) if bits == 4 else (inputs, None)
+        group, stored = (inputs, None) if bits == 8 else (32, DType.INT4)
         codes = self.held(outputs, inputs, dtype=DType.INT8, stored=stored)
+        if bits == 5:
+            fields = self.held(outputs, inputs // group, 3, dtype=INT5.scales)
+            return self.call(
+                "aten.linear", x, self.call(INT5.op, codes, fields, DType.FLOAT32), None
+            )
         scales = self.held(outputs, inputs // group)
         types = DType.INT8, None, None, DType.FLOAT32
         weight = self.call("torchao.dequantize_affine", codes, (1, group), scales, None, *types)
@@ -236,6 +242,11 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "Llama-1B int4 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=4), _HALF),
     "Llama-1B int4 draft": (partial(decoder_block, tokens=4, width=2048, head=64, bits=4), _HALF),
     "Llama-1B int4 batch": (partial(decoder_block, tokens=8, width=2048, head=64, bits=4), _HALF),
+    "Llama-1B int5 prompt": (
+        partial(decoder_block, tokens=512, width=2048, head=64, bits=5),
+        _FAST,
+    ),
+    "Llama-1B int5 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=5), _HALF),
     "Llama-1B batch": (partial(decoder_block, tokens=16, width=2048, head=64, bits=0), _HALF),
     "biased prompt": (partial(cached_attention, tokens=256, head=64), _HALF),
     "biased token": (partial(cached_attention, tokens=1, head=128), _HALF),
@@ -247,6 +258,7 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     "Llama-8B int8 token": (partial(decoder_block, tokens=1, width=4096, head=128, bits=8), _HALF),
     "ResNet stem": (stem, _HALF),
     "ResNet early": (partial(bottleneck, batch=8, channels=64, side=56), _ALL),
+    "ResNet wide": (partial(bottleneck, batch=8, channels=512, side=14), _ALL),
     "ResNet late": (partial(bottleneck, batch=1, channels=512, side=7), _HALF),
     "MobileNet 3x3": (partial(separable, channels=144, side=56, window=3), _HALF),
     "ConvNeXt 7x7": (partial(separable, channels=384, side=14, window=7), _HALF),
