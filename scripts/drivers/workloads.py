@@ -46,7 +46,7 @@ class Network(Sketch):
         group, stored = (inputs, None) if bits == 8 else (32, DType.INT4)
         codes = self.held(outputs, inputs, dtype=DType.INT8, stored=stored)
         if bits == 5:
-            fields = self.held(outputs, inputs // group, 3, dtype=INT5.scales)
+            fields = self.held(outputs, inputs // group * 3, dtype=INT5.scales)
             return self.call(
                 "aten.linear", x, self.call(INT5.op, codes, fields, DType.FLOAT32), None
             )
