@@ -1,6 +1,7 @@
 """`vkdelegate generate` and `vkdelegate chat`, on a stored file that samples by default."""
 
 import io
+import os
 import sys
 
 import pytest
@@ -85,6 +86,16 @@ def test_each_piece_is_written_before_the_next_is_computed(command, model, monke
     with Inspector(model).watching() as calls:
         assert command("generate", "Hi", *GREEDY)[0] == 0
     assert len(set(steps_before)) > 3
+
+
+@pytest.mark.parametrize("words", [["generate", "Hi"], ["chat"]])
+def test_a_reader_may_leave_in_mid_answer(command, monkeypatch, words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        status, _, said = command(*words, stdin=b"Hi")
+    assert (status, "error" in said) == (141, False)
 
 
 def test_a_chat_remembers_until_its_context_is_full(command, model):

@@ -44,13 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with terminal.collected_output(), only_our_errors("running the command"):
             _execute(list(sys.argv[1:] if argv is None else argv))
+    except terminal.ReaderGone:
+        return 141
     except Error as error:
         terminal.print_error(error)
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        return 141
     return 0
 
 

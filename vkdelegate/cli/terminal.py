@@ -16,6 +16,10 @@ from vkdelegate.errors import Error, plain
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+class ReaderGone(Error):
+    """Whatever reads standard output has seen enough, as `head` does."""
+
+
 class _Collected(io.StringIO):
     def __init__(self, destination: TextIO | None) -> None:
         super().__init__()
@@ -29,8 +33,8 @@ class _Collected(io.StringIO):
         self.truncate(self.seek(0))
         try:
             _write(text, self._destination)
-        except BrokenPipeError:  # the reader has seen enough
-            raise
+        except BrokenPipeError:
+            raise ReaderGone from None
         except OSError as error:
             raise Error(f"Cannot write to standard output: {error.strerror}.") from None
 
