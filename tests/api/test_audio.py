@@ -8,6 +8,7 @@ import pytest
 import soundfile
 
 import vkdelegate
+from vkdelegate.api import audio
 from vkdelegate.api.audio import read_audio
 
 RATE = 16_000
@@ -50,11 +51,33 @@ def test_what_the_new_rate_cannot_hold_is_not_folded_into_speech():
     assert np.abs(found[400:-400]).max() < 1e-4
 
 
+def test_a_file_that_is_cut_short_is_read_with_a_warning():
+    whole = written(tone(RATE))
+    with pytest.warns(UserWarning, match=r"missing, after 0\.1 s"):
+        found = read_audio(whole[:-3200], RATE)
+    np.testing.assert_array_equal(found, read_audio(whole, RATE)[:1600])
+
+
+@pytest.mark.filterwarnings("error")
 def test_a_header_from_a_pipe_promises_more_than_there_is():
     whole = written(tone(RATE))
     endless = struct.pack("<I", 0x7FFFF000)
     piped = whole[:4] + endless + whole[8:40] + endless + whole[44:]
     np.testing.assert_array_equal(read_audio(piped, RATE), read_audio(whole, RATE))
+
+
+def test_a_flac_from_a_pipe_does_not_know_its_length():
+    whole = written(tone(RATE), format="FLAC")
+    piped = whole[:22] + bytes(4) + whole[26:]
+    np.testing.assert_array_equal(read_audio(piped, RATE), read_audio(whole, RATE))
+
+
+@pytest.mark.parametrize(("format", "subtype"), [("MP3", None), ("OGG", "VORBIS")])
+def test_compressed_sound_has_no_seams_between_blocks(format, subtype, monkeypatch):
+    data = written(np.tile(tone(44_100), 5), 44_100, subtype, format)
+    monkeypatch.setattr(audio, "_BLOCK", 10_000)
+    expected = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    np.testing.assert_allclose(read_audio(data, 44_100), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(
