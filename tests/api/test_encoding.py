@@ -70,6 +70,7 @@ def test_tokens_are_padded_to_a_few_lengths(echo):
         (None, r"must hold \['input_ids', 'attention_mask'\] or \['pixel_values'\]"),
         ({"input_ids": [1], "token_type_ids": [0]}, "must hold"),
         ([1, 2], "must be a dict"),
+        (np.array([[1, 2]]), "must be a dict"),
         ({"input_ids": [1] * 41}, r"1\.\.40"),
         ({"input_ids": [[1], [2]]}, "has the shape"),
         ({"input_ids": [1.5]}, "input_ids"),

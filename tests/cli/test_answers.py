@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 
 import pytest
@@ -108,13 +109,46 @@ def test_a_chat_remembers_until_its_context_is_full(command, model):
     assert notes.count("left out") == notes.count("first 4 messages") == 1
 
 
-def test_a_typed_turn_that_is_too_long_ends_no_chat(command, model):
-    lines = b"x" * 70 + b"\nA\n"
+def test_a_long_chat_drops_no_more_turns_than_it_must(command):
+    """A question takes 9 tokens and each earlier turn 10, so five of those fit in 64."""
+    _, _, notes = command("chat", *GREEDY, "--max-tokens", "1", stdin=b"A\n" * 8)
+    assert re.findall(r"first (\d+) messages", notes) == ["2", "4"]
+
+
+def test_a_typed_turn_that_is_refused_ends_no_chat(command, model):
+    lines = b"x" * 70 + b"\nhalf erased \xc3\nA\n"
     status, output, notes = command("chat", *GREEDY, stdin=Typed(lines))
     assert (status, output) == (0, answer(model, "<s>\nu:A</s>\na:") + "\n")
     assert "> " in notes
     assert "no room for an answer" in notes
+    assert "not valid UTF-8" in notes
     assert command("chat", stdin=lines)[:2] == (1, "")
+
+
+def test_a_wrong_setting_is_refused_before_the_first_turn(command):
+    status, _, said = command("chat", "--top-p", "2", stdin=Typed(b"A\n"))
+    assert (status, said.startswith("error: top_p must be")) == (1, True)
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_ctrl_c_stops_an_answer_and_leaves_the_cache_right(command, model, monkeypatch, is_typed):
+    def interrupted(writer, pieces, shown):
+        def one_piece():
+            yield next(pieces)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(answers, "print_answer", print_answer)
+        print_answer(writer, one_piece(), shown)
+
+    print_answer = answers.print_answer
+    monkeypatch.setattr(answers, "print_answer", interrupted)
+    status, output, _ = command("chat", *GREEDY, stdin=(Typed if is_typed else bytes)(b"A\nB\n"))
+    first, _, rest = output.partition("\n")
+    model.reset_state()
+    start = "<s>\nu:A</s>\na:"
+    assert first and answer(model, start).startswith(first)
+    second = answer(model, f"{start}{first}</s>\nu:B</s>\na:") + "\n"
+    assert (status, rest) == ((0, second) if is_typed else (130, ""))
 
 
 def test_an_answer_cannot_drive_a_terminal(monkeypatch, capsys):
@@ -128,7 +162,9 @@ def test_an_answer_cannot_drive_a_terminal(monkeypatch, capsys):
     [
         ([], b"caf\xe9", "not valid UTF-8, at byte 4"),
         (["caf\udce9"], b"", "not valid UTF-8"),
-        ([""], b"", "A message is empty."),
+        ([""], b"", "The text is empty."),
+        ([], b"\xef\xbb\xbf\r\n", "The text is empty."),
+        (["Hi", "--system", ""], b"", "A message is empty."),
         (["x" * 70], b"", "no room for an answer in the context of 64"),
         (["Hi", "--top-p", "2"], b"", "top_p must be"),
         (["Hi", "--raw", "--system", "S"], b"", "--system does not go with --raw"),

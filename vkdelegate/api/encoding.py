@@ -23,11 +23,9 @@ WAVEFORM, FEATURES = "waveform", "input_features"
 _SHORTEST_PADDED = 16
 
 
-def encoder_call(model: Model, inputs: Any) -> Callable[[], object] | None:
+def encoder_call(model: Model, inputs: Mapping[str, Any]) -> Callable[[], object] | None:
     """The call that reads these inputs, which are checked now. None if the model takes none."""
-    if not isinstance(inputs, Mapping | None):
-        raise InputError(f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}.")
-    given = {name: value for name, value in (inputs or {}).items() if value is not None}
+    given = dict(inputs)
     methods = [model.method(name) for name in model.methods if name.split("_")[0] == "encode"]
     if not methods and not given:
         return None

@@ -61,18 +61,23 @@ def generate(
     if not isinstance(max_tokens, Integral) or max_tokens < 0:
         raise InputError(f"max_tokens must be an integer of at least 0, not {max_tokens!r}.")
     settings = checked_settings(temperature, top_k, top_p, min_p, repetition_penalty, seed)
-    identity = object() if inputs else None  # an encoder's short prompt is not worth keeping
+    if not isinstance(inputs, Mapping | None):
+        raise InputError(f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}.")
+    given = {name: value for name, value in (inputs or {}).items() if value is not None}
+    identity = object() if given else None  # an encoder's short prompt is not worth keeping
     if media.FILE in model.files:
-        begin, identity = media.media_call(model, inputs, tokens, conversations.context)
+        begin, identity = media.media_call(model, given, tokens, conversations.context)
     else:
         most = min(int(max_tokens), conversations.context + 1)
-        begin = _beginning(model, inputs, len(tokens), most)
+        begin = _beginning(model, given, len(tokens), most)
     longest = len(tokens) + int(max_tokens)
     answer = Answer(tokens, longest, stops, settings, seed, begin, identity)
     return conversations.stream(model, answer)
 
 
-def _beginning(model: Model, inputs: Any, length: int, max_tokens: int) -> Callable[[], None]:
+def _beginning(
+    model: Model, inputs: Mapping[str, Any], length: int, max_tokens: int
+) -> Callable[[], None]:
     """What comes before a prompt of this length."""
     encode = encoder_call(model, inputs)
 

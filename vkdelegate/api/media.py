@@ -80,16 +80,14 @@ class Placement:
 
 
 def media_call(
-    model: Model, inputs: Any, tokens: list[int], context: int
+    model: Model, inputs: Mapping[str, Any], tokens: list[int], context: int
 ) -> tuple[Callable[[], None], bytes]:
     """The call that gets the model ready for this prompt, and a digest of its pictures.
 
     The inputs are checked now.
     """
-    if not isinstance(inputs, Mapping | None):
-        raise InputError(f"inputs must be a dict of arrays by name, not a {type(inputs).__name__}.")
     placement, encode = Placement.from_bytes(model.files[FILE]), model.method("encode")
-    given = {name: _array(name, each) for name, each in (inputs or {}).items() if each is not None}
+    given = {name: _array(name, each) for name, each in inputs.items()}
     _check_text(given, tokens)
     _, *wanted = (each for each in encode._method.signature.inputs if isinstance(each, TensorInput))
     given = {name: array for name, array in given.items() if name not in OF_THE_TEXT}

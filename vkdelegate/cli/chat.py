@@ -23,14 +23,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     answers.add_arguments(parser)
 
 
+@terminal.plain_warnings()
 def execute(options: argparse.Namespace) -> None:
     source = answers.standard_input()
     with answers.open_writer(options) as writer:
         writer.prompts.check_chats()
         messages = answers.opening(options)
-        for text in _turns(source):
-            asked, shown = [*messages, {"role": "user", "content": text}], list[str]()
+        for line in _lines(source):
+            shown: list[str] = []
             try:
+                if not (text := answers.as_text(line)).strip():
+                    continue
+                asked = [*messages, {"role": "user", "content": text}]
                 answers.print_answer(writer, writer.reply(asked), shown)
             except (InputError, KeyboardInterrupt) as error:
                 if not source.isatty():  # later lines of a script count on this one
@@ -42,12 +46,11 @@ def execute(options: argparse.Namespace) -> None:
             messages = [*asked, {"role": "assistant", "content": "".join(shown)}]
 
 
-def _turns(source: BinaryIO) -> Iterator[str]:
+def _lines(source: BinaryIO) -> Iterator[bytes]:
     is_typed = source.isatty()
     while True:
         terminal.print_note("> " if is_typed else "", end="")
         if not (line := source.readline()):
             terminal.print_note("\n" if is_typed else "", end="")
             return
-        if (text := answers.as_text(line)).strip():
-            yield text
+        yield line

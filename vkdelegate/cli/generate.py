@@ -57,6 +57,8 @@ def _answer(writer: Writer, options: argparse.Namespace) -> Iterator[str]:
         text = answers.as_text(answers.standard_input().read())
     if options.raw:
         _refuse(options, ["system"], "--raw")
+    elif not text.strip() and options.image is None:  # as when the command before a pipe failed
+        raise InputError("The text is empty.")
     if options.raw or (writer.prompts.tokenizer.template is None and options.system is None):
         return writer.complete(text)
     return writer.reply([*answers.opening(options), {"role": "user", "content": text}])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
@@ -10,7 +11,7 @@ from vkdelegate.api import speech
 from vkdelegate.api.audio import read_audio
 from vkdelegate.api.conversations import conversations_of
 from vkdelegate.api.encoding import TOKENS
-from vkdelegate.api.generation import generate
+from vkdelegate.api.generation import checked_settings, generate
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model
 from vkdelegate.api.seq2seq_facts import facts_of
@@ -42,6 +43,7 @@ class Writer:
         self.prompts = Prompts(model.files)
         self._config = read_settings(model.files, "generation_config.json")
         self._sampling = defaults.sampling(self._config, chosen)
+        checked_settings(**self._sampling)  # before anyone types a turn
         self._stop = self._config.get("eos_token_id", self.prompts.tokenizer.end)
         self.hears = speech.takes_audio(model) or description.get("task") == _HEARING
         encoded = Inspector(model.method("encode")).signature.inputs if self._facts else []
@@ -82,11 +84,15 @@ class Writer:
         room = min(self._max_tokens or self._context, self._context // _ANSWER_SHARE)
         system = [each for each in messages if each["role"] == "system"]
         turns = [each for each in messages if each["role"] != "system"]
-        for skipped in range(0, len(turns), 2):
-            prompt = self.prompts.of_conversation(system + turns[skipped:], bool(self._picture))
-            if len(prompt) + room <= self._context:
-                break
-        pieces = self._answer(prompt)
+
+        def prompt(skipped: int) -> list[int]:
+            return self.prompts.of_conversation(system + turns[skipped:], bool(self._picture))
+
+        starts = range(0, len(turns) - 1, 2)  # if none of these fits, the last turn goes alone
+        skipped = 2 * bisect_left(
+            starts, True, key=lambda n: len(prompt(n)) + room <= self._context
+        )
+        pieces = self._answer(prompt(skipped))
         if skipped:
             self.notes.append(f"The context is full, so the first {skipped} messages are left out.")
         return pieces
