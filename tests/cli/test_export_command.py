@@ -73,6 +73,8 @@ def test_without_a_device_the_file_is_not_checked(command, tmp_path, monkeypatch
         ("layer.pt2 -o layer.pt2", "is the model itself"),
         ("layer.pt2 -o bert", "not a regular file"),
         ("layer.pt2 -o absent/m.pte", "does not exist"),
+        ("absent.pt2 -o /proc/m.pte", "Cannot write"),
+        ("absent.pt2 --device misspelt", "misspelt"),
         ("absent.pt2", "Cannot read absent.pt2"),
         ("bert/config.json", "no .pt2 archive"),
         ("./absent/model", "neither a model's folder nor an id"),
@@ -162,10 +164,13 @@ def test_an_encoder_and_a_decoder_answer_like_transformers(command, tmp_path):
 
     ours = vkdelegate.from_pretrained(file)
     batch = tokenizer(["Hé", "longer"], padding=True, return_tensors="pt") | {"max_new_tokens": 4}
-    assert torch.equal(ours.generate(**batch), model.generate(**batch))
+    assert torch.equal(ours.generate(**batch, use_cache=True), model.generate(**batch))
     for option in ({"num_beams": 2}, {"min_length": 3}):
         with pytest.raises(vkdelegate.InputError, match=f"cannot apply {min(option)}"):
             ours.generate(**batch, **option)
+    ours.generation_config.forced_bos_token_id = 7
+    with pytest.raises(vkdelegate.InputError, match="cannot apply forced_bos_token_id"):
+        ours.generate(**batch)
 
 
 @pytest.mark.whole_model

@@ -4,6 +4,8 @@ import copy
 import shutil
 import threading
 import weakref
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -103,6 +105,22 @@ def test_what_the_file_cannot_do_is_refused(classifier, arguments, message):
         classifier[2](**{"input_ids": torch.ones(1, 4).long()} | arguments)
 
 
+def test_padding_is_refused_by_a_file_that_cannot_find_a_rows_end(classifier, monkeypatch):
+    """Such a file takes one row, as that of a Llama classifier without a pad_token_id does."""
+    ours, tokens = classifier[2], torch.tensor([[4, 5], [6, 0]])
+    one_row = replace(ours._inputs["input_ids"], bounds=((1, 1), (1, 96)))
+    monkeypatch.setitem(ours._inputs, "input_ids", one_row)
+    assert len(ours(tokens).logits) == 2
+    with pytest.raises(vkdelegate.InputError, match="without a pad_token_id"):
+        ours(tokens, attention_mask=tokens != 0)
+
+
+@pytest.mark.parametrize("option", ["precision", "quantize", "device"])
+def test_a_wrong_option_is_refused_before_the_model_is_read(option):
+    with pytest.raises(vkdelegate.Error, match="misspelt"):
+        vkdelegate.from_pretrained("./absent/model", **{option: "misspelt"})
+
+
 def test_it_is_copied_but_not_saved(classifier, tmp_path):
     ours, tokens = classifier[2], torch.tensor([[4, 5]])
     assert torch.equal(copy.deepcopy(ours)(tokens, return_dict=False)[0], ours(tokens).logits)
@@ -132,6 +150,19 @@ def test_the_cache_is_keyed_by_all_that_matters(classifier, tmp_path, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(vkdelegate, "__version__", "99")
         assert not is_cached()
+    (other := folder / "additional_chat_templates").mkdir()
+    (other / "tools.jinja").write_text("{{ tools }}")
+    assert not is_cached()
+    shutil.rmtree(other)
+
+    entry = Path(classifier[2].loaded._loaded.file.source.reference())
+    whole, weight = entry.read_bytes(), classifier[1].classifier.weight[0, :1].detach().numpy()
+    assert whole.count(weight.tobytes()) == 1
+    (damaged := tmp_path / "damaged.pte").write_bytes(whole.replace(weight.tobytes(), bytes(4)))
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrained, "_cached_path", lambda *_: damaged)
+        assert not is_cached()
+
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-4] + b"\1\2\3\4")
     assert not is_cached()

@@ -7,6 +7,7 @@ import math
 import os
 import secrets
 import stat
+import tempfile
 import tokenize
 import zipfile
 import zlib
@@ -127,6 +128,8 @@ def destination(path: Path) -> Path:
     target = path.resolve()
     if not target.parent.is_dir():
         raise Error(f"Cannot write {path}: the directory {target.parent} does not exist.")
+    with _writing(path):
+        tempfile.TemporaryFile(dir=target.parent).close()
     return target
 
 

@@ -58,6 +58,10 @@ def execute(options: argparse.Namespace) -> None:
     target = array_files.destination(options.output)
     if target.exists() and os.path.exists(options.model) and target.samefile(options.model):
         raise ExportError(f"{options.output} is the model itself. Name a file such as model.pte.")
+    if options.device is not None and not options.no_check:
+        from vkdelegate.vk.device import open_device
+
+        open_device(options.device)  # a wrong one would otherwise show only after the export
 
     def announce(stage: str) -> None:
         terminal.print_note(f"[{time.monotonic() - start:3.0f} s] {stage}")
@@ -110,8 +114,9 @@ def _job(options: argparse.Namespace) -> Job:
         if given := [name for name in _FOR_TRANSFORMERS if getattr(options, name) is not None]:
             raise ExportError(f"--{given[0]} is for models of transformers. Leave it out.")
         return program_job(options.model, **chosen)
-    from vkdelegate.huggingface.hub.checkpoint import Checkpoint
-    from vkdelegate.huggingface.hub.job import model_job
+    with _without_logs():
+        from vkdelegate.huggingface.hub.checkpoint import Checkpoint
+        from vkdelegate.huggingface.hub.job import model_job
 
     if options.conversations is not None:
         chosen["conversations"] = options.conversations

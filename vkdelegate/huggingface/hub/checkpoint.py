@@ -50,7 +50,8 @@ class Checkpoint:
             return f"{self.name}@{self.revision}"
         digest = hashlib.sha256()
         with self._reading():
-            for path in sorted(Path(self.name).iterdir()):
+            templates = Path(self.name, transformers.utils.CHAT_TEMPLATE_DIR).glob("*")
+            for path in sorted([*Path(self.name).iterdir(), *templates]):
                 if path.is_file() and path.suffix not in _UNREAD:
                     digest.update(os.fsencode(f"{path.name}/{path.stat().st_size}/"))
                     with path.open("rb") as file:

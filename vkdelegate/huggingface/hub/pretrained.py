@@ -15,6 +15,7 @@ import transformers
 
 import vkdelegate
 from vkdelegate.api.model import load
+from vkdelegate.backend.options import Options
 from vkdelegate.errors import ExportError, FormatError, UnsupportedError, only_our_errors
 from vkdelegate.huggingface.hub.checkpoint import Checkpoint
 from vkdelegate.huggingface.hub.job import model_job
@@ -47,6 +48,8 @@ def from_pretrained(
         context: The most tokens in a text.
         device: As for `load`.
     """
+    from vkdelegate.vk.device import open_device
+
     if not isinstance(source, str | os.PathLike):
         raise ExportError(f"source must be an id or a path, but is a {type(source).__name__}.")
     name = os.fsdecode(source)
@@ -54,24 +57,33 @@ def from_pretrained(
         if any(each is not None for each in (task, revision, precision, quantize, context)):
             raise ExportError(f"{name} is already exported. Leave out every option but device.")
         return stand_in(load(name, device=device))
+    options: dict[str, Any] = {
+        "precision": "fp32" if precision is None else precision,
+        "quantize": quantize,
+    }
+    Options(**options)  # these two fail before any download
+    open_device(device)
     checkpoint = Checkpoint(name, revision)
     chosen = checkpoint.task(task)
     if chosen.generates and checkpoint.config.model_type == "whisper":
         raise UnsupportedError(WHISPER_ADVICE)  # before the export, which takes long
-    options = {"precision": "fp32" if precision is None else precision, "quantize": quantize}
     path = _cached_path(checkpoint.fingerprint(), chosen.name, chosen.loader, context, options)
+
+    def cached() -> Any:
+        return stand_in(load(path, device=device, verify_weights=True))
+
     try:
         with suppress(FormatError):  # it is absent or damaged
-            return stand_in(load(path, device=device))
+            return cached()
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
             with suppress(FormatError):  # another process may have made it meanwhile
-                return stand_in(load(path, device=device))
+                return cached()
             job = model_job(checkpoint, chosen, context, options)
             write_checked(job, path, Check(device), lambda stage: None)
             del job
             gc.collect()  # a trace leaves the weights in cycles
-            return stand_in(load(path, device=device))
+            return cached()
     except OSError as error:
         raise ExportError(
             f"Cannot keep the export in {path.parent}: {error.strerror or error}. Set "

@@ -26,6 +26,9 @@ WHISPER_ADVICE = (
     "`vkdelegate generate FILE speech.wav`."
 )
 _SETTINGS = {*defaults.SAMPLING, "do_sample", "repetition_penalty", "max_new_tokens", "max_length"}
+# These change no token, or matter only with beams.
+_HARMLESS = {"pad_token_id", "use_cache", "length_penalty", "early_stopping"}
+_HARMLESS |= {"transformers_version", "_from_model_config"}
 
 
 class _Generating(StandIn, transformers.GenerationMixin):  # type: ignore[misc]
@@ -33,6 +36,7 @@ class _Generating(StandIn, transformers.GenerationMixin):  # type: ignore[misc]
         super().__init__(config, loaded)
         settings = read_settings(loaded.files, "generation_config.json")
         self.generation_config = transformers.GenerationConfig.from_dict(settings)
+        self._exported: dict[str, Any] = self.generation_config.to_diff_dict()
 
 
 class CausalModel(_Generating):
@@ -79,6 +83,7 @@ class Seq2SeqModel(_Generating):
         facts, context = facts_of(self.loaded), conversations_of(self.loaded).context
         if facts is None or facts.speech:
             raise UnsupportedError(WHISPER_ADVICE)
+        kwargs = {name: value for name, value in kwargs.items() if value is not None}
         sources = {
             name: kwargs.pop(name) for name in (self.main_input_name, MASK) if name in kwargs
         }
@@ -102,13 +107,14 @@ class Seq2SeqModel(_Generating):
         return pad_sequence(rows, batch_first=True, padding_value=padding)
 
     def _settings(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
-        own: dict[str, Any] = self.generation_config.to_diff_dict()
-        config = own | {name: value for name, value in chosen.items() if value is not None}
-        changed = [name for name in config if config[name] != own.get(name)]
-        unapplied = defaults.unapplied(config, has_encoder=True)
-        if unapplied := unapplied or sorted({*changed} - _SETTINGS - defaults.LACKING.keys()):
+        """The file holds its rules as they were exported, whatever `generation_config` says now."""
+        config: dict[str, Any] = {**self.generation_config.to_diff_dict(), **chosen}
+        changed = {n for n in {*config, *self._exported} if config.get(n) != self._exported.get(n)}
+        fixed = sorted(changed - _SETTINGS - _HARMLESS - defaults.LACKING.keys())
+        if unapplied := defaults.unapplied(config, has_encoder=True) or fixed:
             raise InputError(
                 f"generate cannot apply {', '.join(unapplied)}. It takes "
-                f"{', '.join(sorted(_SETTINGS))} and num_beams=1."
+                f"{', '.join(sorted(_SETTINGS))} and num_beams=1. Rules such as min_length "
+                "and forced_bos_token_id are fixed by the generation_config that was exported."
             )
         return config

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from vkdelegate.api.encoding import TOKENS
+from vkdelegate.api.encoding import MASK, TOKENS
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import Model
 from vkdelegate.api.signature import TensorInput
@@ -38,6 +38,12 @@ class OnePassModel(StandIn):
         inputs = self._take_inputs(kwargs)
         self._refuse_others(kwargs)
         rows = self._inputs[self.main_input_name].bounds[0][1]
+        if rows == 1 and MASK in inputs and not inputs[MASK][:, -1].all():
+            raise InputError(
+                "This model scores a row's last token, and was exported without a pad_token_id to "
+                "find that by. Give one text at a time, pad on the left, or save the model with "
+                "one in its config."
+            )
         parts = zip(*(values.split(rows) for values in inputs.values()), strict=True)
         results = [self._call(dict(zip(inputs, part))) for part in parts]
         joined = pytree.tree_map(lambda *same: torch.cat(same).to(self.device), *results)
