@@ -46,6 +46,8 @@ LACKS_TORCH = "import importlib.util; assert importlib.util.find_spec('torch') i
 
 
 def main() -> None:
+    if not shutil.which("espeak-ng"):
+        sys.exit("Install espeak-ng, which makes the speech for Whisper.")
     with tempfile.TemporaryDirectory() as scratch:
         environment = {**os.environ, "PATH": str(path_without_glslc(Path(scratch, "bin")))}
         environment["VKDELEGATE_CACHE"] = str(Path(scratch, "cache"))
