@@ -12,7 +12,8 @@ from vkdelegate.check.cases.quantized import quantized_linear
 from vkdelegate.check.replay import results_of
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.format.dtypes import DType
-from vkdelegate.kernels.projection import Matrix, suits_fragments
+from vkdelegate.kernels.batched_projection import suits
+from vkdelegate.kernels.projection import Matrix
 from vkdelegate.runtime.weights import Weights
 from vkdelegate.vk.device import open_device
 
@@ -20,7 +21,7 @@ from vkdelegate.vk.device import open_device
 @pytest.fixture(autouse=True)
 def height(matrix_units, retune):
     retune(least_fragment_rows=2, cores=2)
-    if not suits_fragments(open_device().target, 2, Matrix(None, DType.FLOAT16)):
+    if not suits(open_device().target, 2, Matrix(None, DType.FLOAT16)):
         pytest.skip("the device's fragments have another shape")
     return matrix_units.m
 
@@ -29,21 +30,18 @@ def products(kernels):
     return [each for each in kernels if each != "pointwise"]
 
 
-def test_a_norm_of_values_beyond_half_joins_the_product(height):
-    gain, weight, x = rand(200), rand(70, 200), rand(height // 2 - 1, 200) * 1e6
+def test_a_norm_of_values_beyond_half_comes_before_the_product(height):
+    gain, weight, x = rand(200), rand(70, 200), rand(height - 1, 200) * 1e6
     kernels = check(lambda x: F.linear(F.rms_norm(x, [200], gain, 1e-5), weight), x, half=True)
-    assert products(kernels) == ["projection_cooperative float16 normalized"]
+    assert products(kernels)[1:] == ["projection_cooperative float16"]
 
 
-def test_a_layer_norm_joins_the_product_unless_it_would_be_repeated_too_often(height, retune):
-    (gain, bias), weight, x = rand(2, 72), rand(12, 72), rand(height, 72) + 3
-
-    def layer(x):
-        return F.linear(F.layer_norm(x, [72], gain, bias), weight)
-
-    assert products(check(layer, x, half=True)) == ["projection_cooperative float16 standardized"]
-    retune(most_remeasured_values=0)
-    assert products(check(layer, x, half=True))[1:] == ["projection_cooperative float16"]
+@pytest.mark.parametrize(("rows", "run", "across"), [(2, 2, 4), (3, 4, 1), (8, 8, 2)])
+def test_layouts(rows, run, across, retune):
+    retune(fragment_run=run, most_fragments_across=across, fragment_invocations_per_core=1)
+    weight, x = rand(150, 328), rand(rows, 2, 328)
+    kernels = check(lambda x: F.linear(x[:, 1], weight), x, half=True)
+    assert products(kernels) == ["projection_cooperative float16"]
 
 
 @pytest.mark.parametrize(("stored", "with_zeros"), [(DType.INT4, False), (DType.INT8, True)])

@@ -181,9 +181,9 @@ class Tuning:
     most_projection_turns: int = 4  # see ProjectionLayout
     # The same on matrix units, up to a fragment's height of rows.
     least_fragment_rows: int = 5
-    most_fragment_registers: int = 32  # of an invocation, for the weights that it has in flight
+    fragment_run: int = 8  # the chunks of a column that neighbouring invocations load
+    most_fragments_across: int = 2  # whose weights are in a subgroup's registers at once
     fragment_invocations_per_core: int = 1024
-    most_remeasured_values: int = 1 << 22  # beyond them, a norm gets a dispatch of its own
 
     # Attention. The first tile that suits is taken.
     attention_tiles: tuple[AttentionTile, ...] = (

@@ -2,9 +2,32 @@
 #pragma variant SUBGROUPS
 // Up to four rows times a matrix of N by K weights, dense or quantized, which is read once in 16-byte
 // chunks. A team computes four columns. The workgroup fetches the rows once, a slab of K at a time.
+//
+// The source is [row, part] by K. Its second part, if any, depends on the MODE:
+//   NORMALIZED    the values by whose root mean square the row is divided
+//   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
+//   CHOSEN        which of several matrices, one below the other, the row takes; each row then has
+//                 workgroups of its own
+//   STANDARDIZED  a layer norm's gain; a third part is its bias
+// The sink is row by N.
 #include "lib/common.glsl"
-#include "projection/operands.glsl"
 
+layout(push_constant) uniform Parameters {
+    uint rows, n, k, pitch;
+    float epsilon;
+    uint weights_offset, scales_offset;
+    uint chain[25];
+} p;
+
+INPUT(0, weights)
+INPUT(1, scales)
+
+#include "chain/chain.glsl"
+#include "packed/chunks.glsl"
+
+const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3, STANDARDIZED = 4;
+layout(constant_id = 0) const uint MODE = PLAIN;
+layout(constant_id = 1) const uint ROWS = 1;  // at a time
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
 // Loops over the words of a chunk of codes, which leaves a compiler fewer values to hoard.
 layout(constant_id = 3) const bool BY_WORDS = false;
@@ -14,7 +37,7 @@ Partial combine(Partial a, Partial b) { return a + b; }
 
 #include "lib/team.glsl"
 
-const uint QUADS = CHUNK / 4;
+const uint QUADS = CHUNK / 4, PARTS = MODE == PLAIN ? 1 : MODE == STANDARDIZED ? 3 : 2;
 const bool SHARES_SECOND = MODE == NORMALIZED || MODE == BLOCK_SCALED;
 const uint SLAB_CHUNKS = TEAM_SIZE * TURNS, SLAB_QUADS = SLAB_CHUNKS * QUADS;
 const uint PITCH = QUADS | 1;  // odd, to avoid bank conflicts

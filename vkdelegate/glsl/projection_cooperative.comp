@@ -1,120 +1,112 @@
 #version 450
-// projection.comp for up to a fragment's height of rows, on cooperative matrices, which are square.
-// A workgroup computes ACROSS fragments of columns. Its subgroups take turns along K and never wait
-// for each other. In a step, an invocation loads 32 weights of a column in whole chunks, and hands them
-// to its subgroup eight at a time.
+// Up to a fragment's height of rows, in float16, times a matrix of N by K weights, which is read once.
+// A workgroup computes ACROSS square fragments of columns. Its subgroups take turns along K and never
+// wait for each other. The sink is row by N.
+//
+// What bounds it is the count of cache lines and of rows of shared memory that it touches. So in a
+// step, neighbouring invocations load a run of neighbouring chunks. Each round then takes the next
+// eight weights of every chunk. That shuffles K, and the rows are read in the same order.
 #include "lib/cooperative.glsl"
-#include "projection/operands.glsl"
 
-layout(constant_id = 2) const uint ACROSS = 1;
+layout(push_constant) uniform Parameters {
+    uint m, n, k, pitch;
+    uint rows_offset, weights_offset, scales_offset;
+    uint chain[25];
+} p;
 
-#define Partial float
-Partial combine(Partial a, Partial b) { return a + b; }
+INPUT(0, weights)
+INPUT(1, scales)
+INPUT(2, rows)
 
-#include "lib/team.glsl"  // a team for each row
+#include "chain/chain.glsl"
+#include "packed/chunks.glsl"
 
-// An octet is eight halves. A piece is a fragment's depth of them, in each line: a row or a column.
-const uint OCTETS = FRAGMENT_K / 8, PIECES = 4, SUBGROUP_COUNT = GROUP_SIZE / SUBGROUP_SIZE;
-const uint STEP = PIECES * FRAGMENT_K, LOADS = 32 / CHUNK;
-// With half a fragment of rows, its lower half holds the next piece.
-const uint STACKED = FRAGMENT_M / ROWS;
-// In octets. A subgroup's area has the lines of the rows and then of the columns, and at last its sums.
-const uint PITCH = OCTETS | 1, LINES = FRAGMENT_M * PITCH, QUADS = FRAGMENT_N / 4, SUMS = FRAGMENT_M * QUADS;
-const uint AREA = (1 + ACROSS) * LINES > ACROSS * SUMS ? (1 + ACROSS) * LINES : ACROSS * SUMS;
+layout(constant_id = 0) const uint ROWS = 8;  // that are fetched; no fewer than a load covers
+layout(constant_id = 1) const uint ACROSS = 1;
+layout(constant_id = 2) const uint RUN = 8;  // in chunks
+
+// A line is a row, or a column of weights. An octet is eight halves, and a piece is a fragment's depth.
+const uint LINES_PER_LOAD = SUBGROUP_SIZE / RUN, LOADS = FRAGMENT_N / LINES_PER_LOAD, ROW_LOADS = ROWS / LINES_PER_LOAD;
+const uint OCTETS = FRAGMENT_K / 8, PIECES = RUN / OCTETS, ROUNDS = CHUNK / 8, SUBGROUP_COUNT = GROUP_SIZE / SUBGROUP_SIZE;
+// In octets. A subgroup's area holds the rows, then each fragment of columns in turn, and at last its sums.
+const uint PITCH = RUN | 1, QUADS = ACROSS * FRAGMENT_N / 4;
+const uint AREA = FRAGMENT_M * (PITCH > QUADS ? PITCH : QUADS);
 
 shared uvec4 areas[SUBGROUP_COUNT * AREA];
-shared vec2 statistics[ROWS];
 
-uint area, line, octet, first_column;
-float mean, inverse_deviation;  // of the row that this invocation fetches
-uvec4 chunks[ACROSS * LOADS], values[PIECES / STACKED];
+uint area, line, place, first_column;  // the place is that in a run
+uvec4 chunks[ACROSS * LOADS], row_octets[ROW_LOADS];
 uvec2 groups[ACROSS * LOADS];
+Left row_pieces[PIECES];
 Sums sums[ACROSS];
 
-// Where along K this invocation's octet of a piece lies, so that neighbours load neighbouring chunks.
-uint depth_of(uint first, uint piece) { return first + (piece * 8 / CHUNK * OCTETS + octet) * CHUNK + piece * 8 % CHUNK; }
-
-void fetch_weights(uint first) {
+void fetch_weights(uint chunk) {
     [[unroll]] for (uint i = 0; i < ACROSS * LOADS; i++) {
-        uint column = min(first_column + i / LOADS * FRAGMENT_N + line, p.n - 1);
-        uint chunk = min(first / CHUNK + i % LOADS * OCTETS + octet, p.k / CHUNK - 1);
+        uint column = min(first_column + i * LINES_PER_LOAD + line, p.n - 1);
         chunks[i] = load_chunk(column, chunk);
         groups[i] = load_group(column, chunk);
     }
 }
 
-// The mean of the team's row less `centre`, or of the squares of that.
-float row_mean(float centre, bool squared) {
-    uint row = min(invocation_index() / TEAM_SIZE, p.rows - 1) * PARTS + (MODE == NORMALIZED ? 1 : 0);
-    float total = 0;
-    [[dont_unroll]] for (uint first = team_member() * 4; first < p.k; first += 4 * TEAM_SIZE * 4) {
-        [[unroll]] for (uint i = 0; i < 4; i++) {
-            uint depth = first + i * TEAM_SIZE * 4;
-            vec4 quad = fetch4(row, min(depth, p.k - 4), p.k, 0) - centre;
-            total += depth < p.k ? dot(quad, squared ? quad : vec4(1)) : 0;
-        }
-    }
-    return team_reduce(total) / float(p.k);
-}
-
-// Rows are normalized before they are rounded, since they may not fit in halves until then.
-void measure_rows() {
-    float centre = MODE == STANDARDIZED ? row_mean(0, false) : 0, variance = row_mean(centre, true);
-    if (team_member() == 0) statistics[invocation_index() / TEAM_SIZE] = vec2(centre, inversesqrt(variance + p.epsilon));
-    barrier();
-    mean = statistics[line % ROWS].x;
-    inverse_deviation = statistics[line % ROWS].y;
-}
-
-uvec2 row_halves(uint depth) {
-    uint row = min(line % ROWS, p.rows - 1) * PARTS;
-    vec4 quad = fetch4(row, depth, p.k, 0);
-    if (MODE == NORMALIZED) quad *= inverse_deviation;
-    if (MODE == STANDARDIZED) quad = fma((quad - mean) * inverse_deviation, fetch4(row + 1, depth, p.k, 0), fetch4(row + 2, depth, p.k, 0));
-    [[unroll]] for (uint i = 0; i < 4; i++) watch(quad[i], FLOAT16);
-    return uvec2(pack_halves(quad.xy), pack_halves(quad.zw));
-}
-
-void fetch_rows(uint first) {
-    [[unroll]] for (uint i = 0; i < PIECES / STACKED; i++) {
-        uint depth = depth_of(first, i * STACKED + line / ROWS), inside = min(depth, p.k - 8);
-        uvec4 halves = uvec4(row_halves(inside), row_halves(inside + 4));
-        values[i] = depth < p.k ? halves : uvec4(0);
+void fetch_rows(uint octet) {
+    [[unroll]] for (uint i = 0; i < ROW_LOADS; i++) {
+        row_octets[i] = rows_quads[p.rows_offset / 8 + min(i * LINES_PER_LOAD + line, p.m - 1) * (p.k / 8) + octet];
     }
 }
 
-uvec4 weight_halves(uint fragment, uint piece) {
-    uint at = fragment * LOADS + piece * 8 / CHUNK, quad = piece * 8 % CHUNK / 4;
+void share(uint load, uvec4 octet) { areas[area + (load * LINES_PER_LOAD + line) * PITCH + place] = octet; }
+
+// The lines beyond ROWS give sums that nothing reads.
+void load_rows(bool is_inside) {
+    subgroupBarrier();
+    [[unroll]] for (uint i = 0; i < ROW_LOADS; i++) share(i, is_inside ? row_octets[i] : uvec4(0));
+    subgroupBarrier();
+    [[unroll]] for (uint i = 0; i < PIECES; i++) coopMatLoad(row_pieces[i], areas, area + i * OCTETS, PITCH, ROW_MAJOR);
+}
+
+uvec4 next_octet(uint at) {
     if (FORMAT == FLOAT16) return chunks[at];
     float scale = uintBitsToFloat(groups[at].x);
-    vec4 low = weights_of(chunks[at], quad, groups[at]) * scale, high = weights_of(chunks[at], quad + 1, groups[at]) * scale;
+    vec4 low = weights_of(chunks[at], 0, groups[at]) * scale, high = weights_of(chunks[at], 1, groups[at]) * scale;
+    drop_eight(chunks[at], groups[at]);
     return uvec4(pack_factors(low.xy), pack_factors(low.zw), pack_factors(high.xy), pack_factors(high.zw));
 }
 
-void multiply_piece(uint piece) {
-    uint own = area + line * PITCH + octet;
+void multiply_fragment(uint fragment) {
+    if (fragment >= ACROSS) return;
     subgroupBarrier();
-    if (piece % STACKED == 0) areas[own] = values[piece / STACKED];
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) areas[own + (1 + j) * LINES] = weight_halves(j, piece);
+    [[unroll]] for (uint i = 0; i < LOADS; i++) share(i, next_octet(fragment % ACROSS * LOADS + i));
     subgroupBarrier();
-    Left rows;  // its lines beyond ROWS give sums that nothing reads
-    coopMatLoad(rows, areas, area + piece % STACKED * ROWS * PITCH, PITCH, ROW_MAJOR);
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) {
+    [[unroll]] for (uint i = 0; i < PIECES; i++) {
         Right columns;
-        coopMatLoad(columns, areas, area + (1 + j) * LINES, PITCH, COLUMN_MAJOR);
-        sums[j] = coopMatMulAdd(rows, columns, sums[j]);
+        coopMatLoad(columns, areas, area + i * OCTETS, PITCH, COLUMN_MAJOR);
+        sums[fragment % ACROSS] = coopMatMulAdd(row_pieces[i], columns, sums[fragment % ACROSS]);
+    }
+}
+
+void multiply_run(uint first_chunk) {
+    uint chunk = min(first_chunk + place, p.k / CHUNK - 1);
+    fetch_weights(chunk);
+    fetch_rows(chunk * ROUNDS);
+    [[dont_unroll]] for (uint round = 0; round < ROUNDS; round++) {
+        load_rows(chunk == first_chunk + place);
+        if (ROUNDS > 1) fetch_rows(chunk * ROUNDS + min(round + 1, ROUNDS - 1));
+        multiply_fragment(0);  // no loop: drivers unroll none that has a barrier in it
+        multiply_fragment(1);
+        multiply_fragment(2);
+        multiply_fragment(3);
     }
 }
 
 void emit_sums() {
     subgroupBarrier();
-    [[unroll]] for (uint j = 0; j < ACROSS; j++) coopMatStore(sums[j], areas, area + j * QUADS, ACROSS * QUADS, ROW_MAJOR);
+    [[unroll]] for (uint j = 0; j < ACROSS; j++) coopMatStore(sums[j], areas, area + j * FRAGMENT_N / 4, QUADS, ROW_MAJOR);
     barrier();
-    for (uint at = invocation_index(); at < p.rows * ACROSS * QUADS; at += GROUP_SIZE) {
+    for (uint at = invocation_index(); at < p.m * QUADS; at += GROUP_SIZE) {
         vec4 total = vec4(0);
         [[unroll]] for (uint i = 0; i < SUBGROUP_COUNT; i++) total += uintBitsToFloat(areas[i * AREA + at]);
-        uint column = first_column + at % (ACROSS * QUADS) * 4;
-        if (column < p.n) emit4(at / (ACROSS * QUADS), column, p.n, total);
+        uint column = first_column + at % QUADS * 4;
+        if (column < p.n) emit4(at / QUADS, column, p.n, total);
     }
 }
 
@@ -122,18 +114,9 @@ void run() {
     first_column = group_index() * ACROSS * FRAGMENT_N;
     if (first_column >= p.n) return;
     area = gl_SubgroupID * AREA;
-    line = gl_SubgroupInvocationID / OCTETS;
-    octet = gl_SubgroupInvocationID % OCTETS;
+    line = gl_SubgroupInvocationID / RUN;
+    place = gl_SubgroupInvocationID % RUN;
     [[unroll]] for (uint j = 0; j < ACROSS; j++) sums[j] = Sums(0);
-    fetch_weights(gl_SubgroupID * STEP);
-    if (MODE != PLAIN) measure_rows();
-    [[dont_unroll]] for (uint done = 0; done < p.k; done += SUBGROUP_COUNT * STEP) {
-        fetch_rows(done + gl_SubgroupID * STEP);
-        multiply_piece(0);  // no loop: drivers unroll none that has a barrier in it
-        multiply_piece(1);
-        multiply_piece(2);
-        multiply_piece(3);
-        fetch_weights(done + (SUBGROUP_COUNT + gl_SubgroupID) * STEP);
-    }
+    [[dont_unroll]] for (uint first = gl_SubgroupID * RUN; first < p.k / CHUNK; first += SUBGROUP_COUNT * RUN) multiply_run(first);
     emit_sums();
 }

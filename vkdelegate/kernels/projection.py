@@ -18,7 +18,6 @@ from vkdelegate.ir.tensor import BINDING_ALIGNMENT, VECTOR_BYTES, Tensor, ceil_d
 from vkdelegate.kernels.launch import (
     group_size,
     power_of_two_above,
-    power_of_two_below,
     team_groups,
     with_subgroups,
 )
@@ -26,13 +25,10 @@ from vkdelegate.kernels.launch import (
 MOST_ROWS = 4  # that one pass over the weights serves
 _MOST_CODES = 1 << 31  # in one binding, since shaders count them in 32 bits
 _OWN_BUFFERS = 3  # weights, scales and the result
-_BUFFERS_FOR_FRAGMENTS = 8  # also the flag for an overflow, and a norm's operands
-_FRAGMENT_FORMATS = (DType.FLOAT16, DType.INT8, DType.UINT8, DType.INT4)
-_PIECES = 4  # the fragments along K that a subgroup takes in a step
 
 
 class Mode(IntEnum):
-    """What the later parts of a row mean. See glsl/projection/operands.glsl."""
+    """What the later parts of a row mean. See glsl/projection.comp."""
 
     PLAIN = 0
     NORMALIZED = 1
@@ -61,6 +57,11 @@ class Matrix:
     @property
     def depth(self) -> int:
         return self.codes.shape[1] * self.codes.storage.dtype.bits // self.format.bits
+
+    @property
+    def pitch(self) -> int:
+        """In chunks."""
+        return self.codes.strides[0] // chunk_length(self.codes.storage.dtype)
 
     @property
     def constants(self) -> dict[str, int]:
@@ -107,24 +108,6 @@ def chunk_length(dtype: DType) -> int:
     return 8 * VECTOR_BYTES // dtype.bits
 
 
-def suits_fragments(target: Target, rows: int, matrix: Matrix) -> bool:
-    """Whether `project` can take these rows, as halves, in one pass on matrix units."""
-    features, unit = target.features, target.features.fragment
-    return (
-        unit is not None
-        and unit.m == unit.n == 8 * features.subgroup_size // unit.k  # eight halves an invocation
-        and target.tuning.least_fragment_rows <= rows <= unit.m
-        and matrix.format in _FRAGMENT_FORMATS
-        and features.max_buffers >= _BUFFERS_FOR_FRAGMENTS
-    )
-
-
-def repays_a_norm(target: Target, rows: int, matrix: Matrix) -> bool:
-    """On matrix units every workgroup measures the rows for itself, before it multiplies."""
-    _, groups = _fragment_layout(target, matrix, rows)
-    return groups * rows * matrix.depth <= target.tuning.most_remeasured_values
-
-
 def project(
     builder: Builder,
     rows: Expr,
@@ -133,66 +116,36 @@ def project(
     mode: Mode = Mode.PLAIN,
     *later_parts: Expr,
     epsilon: float = 0.0,
-    as_halves: Tensor | None = None,
 ) -> None:
-    """`result = rows @ matrix.T`. The rows are [M, 1, ...], and K spans all later dimensions.
-
-    For rows that suit fragments, `as_halves` is the tensor that they stand for.
-    """
+    """`result = rows @ matrix.T`. The rows are [M, 1, ...], and K spans all later dimensions."""
     parts = 1 + len(later_parts)
     for at, later in enumerate(later_parts, 1):
         rows = where(Position(parts, 1, len(rows.shape)) < at, rows, later)
     if later_parts and builder.features.max_buffers < _OWN_BUFFERS + parts:
         rows = builder.compute(rows, DType.FLOAT32, order=range(len(rows.shape)))
-    whole = builder.source(rows, rows.shape, 2, _OWN_BUFFERS + (as_halves is not None))
+    whole = builder.source(rows, rows.shape, 2, _OWN_BUFFERS)
     for part, columns in matrix.pieces(builder, result):
-        teams, codes = ceil_div(columns.shape[1], 4), part.codes
+        teams = ceil_div(columns.shape[1], 4)
         for source, sink in builder.pieces(1, whole, sink_into(columns, 1)):
             apart = sink.rows if mode is Mode.CHOSEN else 1
-            if as_halves is None:
-                shader = with_subgroups("projection", builder.features)
-                together = min(sink.rows // apart, MOST_ROWS)
-                constants = _layout(builder.target, part, teams * apart, together)
-                groups = team_groups(constants, teams)
-            else:
-                shader, together = "projection_cooperative", sink.rows
-                constants, groups = _fragment_layout(builder.target, part, together)
-            pitch = codes.strides[0] // chunk_length(codes.storage.dtype)
+            together = min(sink.rows // apart, MOST_ROWS)
+            constants = _layout(builder.target, part, teams * apart, together)
+            groups = team_groups(constants, teams)
             step = Step(
-                shader,
+                with_subgroups("projection", builder.features),
                 groups * apart,
                 constants | part.constants | {"MODE": mode},
-                pushed(rows=sink.rows, n=sink.columns, k=part.depth, pitch=pitch, epsilon=epsilon),
-                {"weights": codes, "scales": part.scales_to_bind},
+                pushed(
+                    rows=sink.rows, n=sink.columns, k=part.depth, pitch=part.pitch, epsilon=epsilon
+                ),
+                {"weights": part.codes, "scales": part.scales_to_bind},
                 source=source,
                 sink=sink,
                 source_reads=groups,
                 variant=f"{part.label}{_LABELS.get(mode, '')}",
                 flops=2 * together * apart * sink.columns * part.depth,
-                rounds_operands=as_halves is not None and as_halves.dtype is not DType.FLOAT16,
             )
             builder.add(step)
-
-
-def _fragment_layout(target: Target, matrix: Matrix, rows: int) -> tuple[dict[str, int], int]:
-    """The constants of glsl/projection_cooperative.comp, and its count of workgroups."""
-    features, tuning, unit = target.features, target.tuning, target.features.fragment
-    assert unit is not None
-    fragments, size = ceil_div(matrix.codes.shape[0], unit.n), features.subgroup_size
-    # Wide workgroups share the rows that they fetch. A fragment takes a register for each bit.
-    most_across = tuning.most_fragment_registers // max(matrix.format.bits, 8)
-    across = power_of_two_below(min(fragments // tuning.cores, most_across))
-    groups = ceil_div(fragments, across)
-    area = 16 * unit.m * max((1 + across) * (unit.k // 8 | 1), across * unit.n // 4)
-    most = min(
-        (features.max_shared_bytes - 512) // (area + 4 * size),
-        features.max_invocations // size,
-        max(tuning.fragment_invocations_per_core * tuning.cores // (groups * size), 4),
-        power_of_two_above(ceil_div(matrix.depth, _PIECES * unit.k)),
-    )
-    held, invocations = unit.m // (1 + (2 * rows <= unit.m)), power_of_two_below(most) * size
-    constants = {"GROUP_SIZE": invocations, "TEAM_SIZE": invocations // held}
-    return constants | {"ROWS": held, "ACROSS": across}, groups
 
 
 def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, int]:

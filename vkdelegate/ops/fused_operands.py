@@ -16,17 +16,9 @@ from vkdelegate.format.packings import BY_OPERATOR
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, as_expr
 from vkdelegate.ir.tensor import Place, Tensor
-from vkdelegate.kernels import mxfp4, packed
+from vkdelegate.kernels import batched_projection, mxfp4, packed
 from vkdelegate.kernels.operands import multiplies_in_half, stacked
-from vkdelegate.kernels.projection import (
-    MOST_ROWS,
-    Matrix,
-    Mode,
-    chunk_length,
-    project,
-    repays_a_norm,
-    suits_fragments,
-)
+from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
 from vkdelegate.ops.packed_weights import CODE_TYPES, Dequantized, as_matrix
@@ -160,20 +152,18 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
     if matrix is None:
         return None
     half, is_held = multiplies_in_half(builder, a, b), matrix.codes.storage.place is Place.WEIGHT
-    as_halves = a if half and is_held and suits_fragments(builder.target, count, matrix) else None
-    takes_norm = (
-        count <= MOST_ROWS if as_halves is None else repays_a_norm(builder.target, count, matrix)
-    )
-    norm = _normalized(builder, origins, a) if takes_norm else None
-    if not norm and not source and as_halves is None:
+    is_batch = half and is_held and batched_projection.suits(builder.target, count, matrix)
+    norm = _normalized(builder, origins, a) if count <= MOST_ROWS else None
+    if not (norm or source or is_batch):
         return None
 
     shape = (count, a.shape[-1])
-    if norm or as_halves is not None:
+    if norm:
         result = builder.empty((count, b.shape[1]), DType.FLOAT32)
-        mode, (rows, *later) = _parts(builder, a, norm)
-        epsilon = norm.epsilon if norm else 0.0
-        project(builder, rows, matrix, result, mode, *later, epsilon=epsilon, as_halves=as_halves)
+        mode, (rows, *later) = _parts(builder, norm)
+        project(builder, rows, matrix, result, mode, *later, epsilon=norm.epsilon)
+    elif is_batch:
+        result = batched_projection.multiply(builder, builder.reshape(a, shape), matrix)
     elif matrix.format is DType.FLOAT4_E2M1:
         result = mxfp4.multiply(builder, builder.reshape(a, shape), matrix, DType.FLOAT32)
     else:
@@ -185,12 +175,10 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
     return builder.reshape(result, (*a.shape[:-1], b.shape[1]))
 
 
-def _parts(builder: Builder, rows: Tensor, norm: Normalized | None) -> tuple[Mode, list[Expr]]:
-    """What `project` fetches in the place of these rows."""
-    width = rows.shape[-1]
-    x = builder.reshape(norm.x if norm else rows, (rows.numel // width, 1, width))
-    if norm is None:
-        return Mode.PLAIN, [x]
+def _parts(builder: Builder, norm: Normalized) -> tuple[Mode, list[Expr]]:
+    """What `project` fetches in the place of the norm's result."""
+    width = norm.x.shape[-1]
+    x = builder.reshape(norm.x, (norm.x.numel // width, 1, width))
     if not norm.centred:
         return Mode.NORMALIZED, [x if norm.gain is None else x * norm.gain, x]
     gain = as_expr(1.0) if norm.gain is None else norm.gain

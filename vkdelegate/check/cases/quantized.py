@@ -64,6 +64,7 @@ def quantized_projections(s: Sketch) -> None:
 @case(half=True, tuning={"least_fragment_rows": 5})
 def projections_of_a_batch(s: Sketch) -> None:
     quantized_linear(s, 7, DType.INT4)
+    quantized_linear(s, 5, DType.INT8, with_zeros=True)
 
 
 @case(tuning={"splits": (1,)})
@@ -76,7 +77,7 @@ def int5_products(s: Sketch) -> None:
     upper = s.weight((codes >> 1).astype(np.int8).reshape(OUTPUTS, -1), DType.INT4)
     operands = upper, s.weight(fields.reshape(OUTPUTS, -1)), DType.FLOAT32
     weight = s.call("vkdelegate.dequantize_int5", *operands)
-    for x in (s.floats(2, 5 * GROUP), s.floats(37, 5 * GROUP)):
+    for x in (s.floats(rows, 5 * GROUP) for rows in (2, 6, 37)):
         exact = x @ (codes * scales).reshape(OUTPUTS, -1).T
         s.expect(s.call("aten.linear", s.input(x), weight, None), exact)
 

@@ -1,31 +1,8 @@
-// What both kernels for a few rows share: their parameters, and the weights in 16-byte chunks.
-//
-// The source is [row, part] by K. Its second part, if any, depends on the MODE:
-//   NORMALIZED    the values by whose root mean square the row is divided
-//   BLOCK_SCALED  the E8M0 scale of each value; a negative one cancels the whole launch
-//   CHOSEN        which of several matrices, one below the other, the row takes; each row then has
-//                 workgroups of its own
-//   STANDARDIZED  a layer norm's gain; a third part is its bias
-// The sink is row by N.
-
-layout(push_constant) uniform Parameters {
-    uint rows, n, k, pitch;  // the pitch is in chunks
-    float epsilon;
-    uint weights_offset, scales_offset;
-    uint chain[25];
-} p;
-
-INPUT(0, weights)
-INPUT(1, scales)
-
-#include "chain/chain.glsl"
+// A matrix of N by K weights, dense or quantized, in 16-byte chunks. The shader declares the inputs
+// `weights` and `scales`, and the parameters `k` and `pitch`, which is in chunks.
 #include "packed/codes.glsl"
 
-const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3, STANDARDIZED = 4;
-layout(constant_id = 0) const uint MODE = PLAIN;
-layout(constant_id = 1) const uint ROWS = 1;  // at a time
-
-const uint CHUNK = 128 / CODE_BITS, PARTS = MODE == PLAIN ? 1 : MODE == STANDARDIZED ? 3 : 2;
+const uint CHUNK = 128 / CODE_BITS;
 
 // Looking a code up takes half the instructions that working it out does.
 shared float e2m1_values[16];
@@ -55,4 +32,10 @@ vec4 weights_of(uvec4 chunk, uint quad, uvec2 group) {
     if (!IS_E2M1) return decode_integers(word, uintBitsToFloat(group.y));
     uvec4 codes = uvec4(word) >> uvec4(0, 4, 8, 12) & 15u;
     return vec4(e2m1_values[codes.x], e2m1_values[codes.y], e2m1_values[codes.z], e2m1_values[codes.w]);
+}
+
+// Moves the next eight weights to the start of a chunk, for a loop that is not unrolled.
+void drop_eight(inout uvec4 chunk, inout uvec2 group) {
+    chunk = CODE_BITS == 4 ? chunk.yzww : chunk.zwzw;
+    if (HAS_FIFTH_BITS) group.y >>= 8;
 }
