@@ -204,6 +204,9 @@ class Tuning:
     least_winograd_channels: int = 256
     least_winograd_blocks: int = 128  # of 2x2 results. Fewer do not repay the larger filters.
 
+    # 3x3 convolutions after doubling an image. See kernels/doubled.py.
+    least_doubled_products: int = 1 << 25  # its pixels before, times both counts of channels
+
     # Grouped and depthwise convolutions.
     least_group_width: int = 32  # channels. On matrix units, narrower groups are joined.
     depthwise_strip: int = 4  # the neighbouring pixels that share their loads

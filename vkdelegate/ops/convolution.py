@@ -10,11 +10,12 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape, as_expr, call, clamp, positions, where
 from vkdelegate.ir.tensor import Tensor
-from vkdelegate.kernels import gemm, winograd
+from vkdelegate.kernels import doubled, gemm, winograd
 from vkdelegate.kernels.operands import is_half, multiplies_in_half
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
+from vkdelegate.ops.fused_operands import Origins, before_doubling
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
@@ -32,6 +33,8 @@ def convolution(
     transposed: bool,
     output_padding: Sequence[int],
     groups: int,
+    *,
+    origins: Origins = (),
 ) -> Tensor:
     dims = x.rank - 2
     require(1 <= dims <= 3 and weight.rank == x.rank, "it convolves in one to three dimensions")
@@ -41,6 +44,9 @@ def convolution(
     require(min(steps + gaps) > 0, "strides and dilations must be positive")
     window = Window(weight.shape[2:], steps, pads, gaps, transposed)
     size = _result_size(x.shape[2:], window, per_dimension(output_padding, dims))
+    small = before_doubling(origins, x)
+    if small is not None and groups == 1 and doubled.suits(builder, small, weight, window):
+        return doubled.convolve(builder, small, weight, bias)
 
     filters = weight.unflatten(0, (groups, weight.shape[0] // groups))
     filters = (filters.transpose(1, 2) if transposed else filters).move(

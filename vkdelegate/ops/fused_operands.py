@@ -1,4 +1,5 @@
-"""Products that read what their operands were made from: quantized weights, or a norm's input.
+"""Products that read what their operands were made from: quantized weights, a norm's input, or
+an image before it was enlarged.
 
 compiler/rewrites/operands.py finds the call that made such an operand, its source. That call is
 lowered as usual, and when nothing else reads its result, its steps are dead and never run.
@@ -27,13 +28,15 @@ from vkdelegate.ops.traits import Trait
 
 READERS = frozenset(  # their lowerings take the keyword `origins`
     {"fused.linears", "vkdelegate.linear_by_expert"}
-    | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding")}
+    | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding", "convolution")}
 )
 SOURCES = frozenset(
     {
         "fused.rms_norm",
         "aten.native_layer_norm",
         "aten._to_copy",
+        "aten.upsample_nearest2d",
+        "aten.upsample_nearest2d.vec",
         "torchao.dequantize_affine",
         "quantized_decomposed.dequantize_per_tensor",
         "quantized_decomposed.dequantize_per_tensor.tensor",
@@ -58,7 +61,16 @@ class Normalized:
     bias: Tensor | None = None
 
 
-Origins: TypeAlias = "Sequence[Normalized | Dequantized | None]"
+@dataclass(frozen=True)
+class Doubled:
+    """`result` has a block of 2x2 pixels for each of those in `x`."""
+
+    result: Tensor
+    x: Tensor
+
+
+_Origin: TypeAlias = Normalized | Dequantized | Doubled | None
+Origins: TypeAlias = Sequence[_Origin]
 
 
 @operator("fused::from_sources")
@@ -74,9 +86,7 @@ def from_sources(
     return OPERATORS[op].lower(builder, *arguments, origins=origins)
 
 
-def _origin(
-    builder: Builder, op: str, result: Tensor, arguments: Sequence[Any]
-) -> Normalized | Dequantized | None:
+def _origin(builder: Builder, op: str, result: Tensor, arguments: Sequence[Any]) -> _Origin:
     x, *rest = arguments
     if op == "fused.rms_norm":
         gain, epsilon = rest
@@ -88,6 +98,10 @@ def _origin(
         shape, gain, bias, epsilon = rest
         is_plain = len(shape) == 1 and result.shape == x.shape
         return Normalized(result, x, gain, epsilon, True, bias) if is_plain else None
+    if op.startswith("aten.upsample_nearest2d"):
+        factors = (rest[1] or ()) if op.endswith(".vec") else rest[1:]
+        is_double = result.shape[2:] == (2 * x.shape[2], 2 * x.shape[3])
+        return Doubled(result, x) if is_double and set(factors) <= {None, 2} else None
     if x.rank != 2:
         return None
     if op in BY_OPERATOR:
@@ -190,7 +204,12 @@ def dequantized(origins: Origins, matrix: Tensor) -> Dequantized | None:
     return origin if isinstance(origin, Dequantized) and _is_same(origin.result, matrix) else None
 
 
-def _origin_of(origins: Origins, view: Tensor) -> Normalized | Dequantized | None:
+def before_doubling(origins: Origins, image: Tensor) -> Tensor | None:
+    origin = _origin_of(origins, image)
+    return origin.x if isinstance(origin, Doubled) and _is_same(origin.result, image) else None
+
+
+def _origin_of(origins: Origins, view: Tensor) -> _Origin:
     return next((each for each in origins if each and each.result.storage is view.storage), None)
 
 
