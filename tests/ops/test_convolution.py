@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import check, rand
+from harness import check, rand, record
 from torch import nn
 
 CASES = {
@@ -24,6 +24,11 @@ CASES = {
     ),
     "transposed depthwise": (lambda: nn.ConvTranspose1d(4, 4, 4, 3, 1, groups=4), (2, 4, 9)),
     "transposed 3-D": (lambda: nn.ConvTranspose3d(2, 3, 2, 2), (1, 2, 3, 4, 3)),
+    "transposed by whole strides": (
+        lambda: nn.ConvTranspose2d(6, 4, (4, 9), (2, 3), (1, 4), (1, 2)),
+        (2, 6, 5, 4),
+    ),
+    "transposed beyond its taps": (lambda: nn.ConvTranspose1d(8, 3, 2, 2, 0, 1), (2, 8, 5)),
     "deep": (lambda: nn.Conv2d(128, 8, 3, padding=1), (1, 128, 3, 3)),
     "empty batch": (lambda: nn.Conv2d(3, 4, 3), (0, 3, 5, 5)),
 }
@@ -34,6 +39,14 @@ CASES = {
 def test_convolution(case, half):
     make, shape = CASES[case]
     check(make(), rand(*shape), half=half)
+
+
+def test_a_vocoders_upsampling_multiplies_no_zeros():
+    layer, x = nn.ConvTranspose1d(16, 8, 16, 8, 4), rand(1, 16, 30)
+    check(layer, x)
+    steps = record(layer, [x]).compute_graph([x.numpy()], False).nodes
+    (flops,) = (each.step.flops for each in steps if "convolution" in each.kernel)
+    assert flops == 2 * (30 + 1) * layer.weight.numel()
 
 
 @pytest.mark.parametrize("case", ["odd channels", "depthwise", "deep"])

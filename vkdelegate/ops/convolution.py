@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import prod
-from operator import mul
+from operator import add, floordiv, mul
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
@@ -85,17 +85,8 @@ def _convolve(
             size,
             window,
         )
-    tiles_result = window.size == window.stride and size == tuple(
-        map(mul, image.shape[1:-2], window.size)
-    )
-    if (
-        groups == 1
-        and window.transposed
-        and tiles_result
-        and max(window.dilation) == 1
-        and not any(window.padding)
-    ):
-        return _spread_patches(builder, image.select(-2, 0), filters.select(0, 0), size)
+    if groups == 1 and window.transposed and _has_whole_blocks(image.shape[1:-2], size, window):
+        return _spread_blocks(builder, image, filters.select(0, 0), size, window)
     if groups == 1 and not window.transposed and not any(window.padding):
         if max(window.size + window.stride) == 1:
             return product(
@@ -155,16 +146,57 @@ def _block_diagonal(builder: Builder, filters: Tensor, joined: int) -> Tensor:
     return builder.reshape(result, (groups // joined, joined * outputs, *taps, joined * channels))
 
 
-def _spread_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:
-    """Where transposed windows tile the result, each pixel makes a patch of its own."""
-    outputs, *taps, channels = filters.shape
-    columns = builder.reshape(
-        builder.prepacked(Builder.copy, filters.move(0, -2)), (prod(taps) * outputs, channels)
+def _has_whole_blocks(image: Shape, size: Shape, window: Window) -> bool:
+    """Whether a transposed window is a whole number of strides, and reaches all of the result."""
+    is_spread = max(window.stride) > 1 or max(window.size) == 1
+    sides = zip(image, size, window.size, window.stride, window.padding, strict=True)
+    return (
+        is_spread
+        and max(window.dilation) == 1
+        and all(
+            taps % step == 0 and cut + wanted <= (length - 1) * step + taps
+            for length, wanted, taps, step, cut in sides
+        )
     )
-    patches = product(builder, image, columns.transpose()).unflatten(-1, (*taps, outputs))
-    for axis in range(len(taps)):
-        patches = patches.move(1 + len(taps) + axis, 2 + 2 * axis)
-    return builder.reshape(patches, (image.shape[0], *size, outputs))
+
+
+def _spread_blocks(
+    builder: Builder, image: Tensor, filters: Tensor, size: Shape, window: Window
+) -> Tensor:
+    """A transposed convolution that multiplies no zeros.
+
+    Each place in a block of one stride meets only every so-manyth tap. So a plain convolution makes
+    whole blocks, with those places as more filters.
+    """
+    dims, outputs = len(size), filters.shape[0]
+    stacked = builder.prepacked(_filters_by_place, filters, window.stride)
+    taps, ones = stacked.shape[1:-1], (1,) * dims
+    plain = Window(taps, ones, tuple(each - 1 for each in taps), ones)
+    counts = tuple(map(add, image.shape[1:-2], plain.padding))
+    blocks = _convolve(builder, image, stacked.unsqueeze(0), counts, plain)
+    blocks = blocks.unflatten(-1, (*window.stride, outputs))
+    for axis in range(dims):
+        blocks = blocks.move(1 + dims + axis, 2 + 2 * axis)
+    result = builder.reshape(blocks, (image.shape[0], *map(mul, counts, window.stride), outputs))
+    for axis in range(dims):
+        result = result.narrow(1 + axis, window.padding[axis], size[axis])
+    return result
+
+
+def _filters_by_place(builder: Builder, filters: Tensor, stride: Shape) -> Tensor:
+    """From [out, *taps, in] to [places * out, *fewer taps, in], with the taps reversed."""
+    (outputs, *sides, channels), dims = filters.shape, len(stride)
+    taps = tuple(map(floordiv, sides, stride))
+    shape = (*stride, outputs, *taps, channels)
+    at = positions(shape)
+    picked = [
+        (count - 1 - tap) * step + place
+        for count, tap, step, place in zip(taps, at[dims + 1 :], stride, at)
+    ]
+    result = builder.empty(shape, filters.dtype)
+    result.storage.store_like(filters.storage)
+    builder.write(result, builder.take(filters, [at[dims], *picked, at[-1]]))
+    return builder.reshape(result, (prod(stride) * outputs, *taps, channels))
 
 
 def _multiply_patches(builder: Builder, image: Tensor, filters: Tensor, size: Shape) -> Tensor:
