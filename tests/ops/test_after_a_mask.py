@@ -26,6 +26,20 @@ def ranks(y):
     return y[:, 0].argsort(stable=True)
 
 
+def spectra(y):
+    y = torch.cat([W[:1], y])  # PyTorch transforms no empty batch
+    odd = torch.fft.rfft(y[:, :3])
+    pairs = torch.view_as_complex(torch.view_as_real(odd) * 2)
+    return torch.fft.irfft(torch.fft.fft(torch.polar(y[:, :2], y[:, 2:]) + pairs), 4)
+
+
+def matrices(y):
+    a = y.view(-1, 2, 2).tanh() + 3 * torch.eye(2)
+    x = torch.linalg.solve_ex(a, y.view(-1, 2, 2), check_errors=True)[0]
+    x = x + torch.linalg.inv_ex(a, check_errors=True)[0] * a.det()[:, None, None]
+    return (x + torch.linalg.svdvals(a)[:, None]).reshape(-1, 4)
+
+
 # Each takes and gives rows of four floats. These need no help from the host.
 PADDED = {
     "elementwise": lambda y: torch.where(y > 0, y.tanh() * W[0], y[:, :1] - y),
@@ -77,6 +91,9 @@ PADDED = {
     "unique": lambda y: torch.stack([*codes(y).unique(return_counts=True)] * 2, 1).float(),
     "unique rows": lambda y: y.sign().unique(dim=0),
     "inverse": lambda y: y + codes(y).unique_consecutive(return_inverse=True)[1][:, None],
+    "spectra": spectra,
+    "matrices": matrices,
+    "drawn": lambda y: y + torch.bernoulli(y.gt(0).float()) + torch.rand_like(y).floor(),
 }
 # These wait for the host to read the size.
 WAITING = {

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from harness import rand, record
 from numerics import check_each, noise
+from torch import linalg
 
 from vkdelegate.errors import UnsupportedError
 
@@ -46,6 +47,18 @@ def test_complex128_keeps_its_digits():
         return z, z.sum(0)
 
     check_each(turn, rand(3, 4, 2), rand(4, dtype=torch.float64), relative=1e-14, absolute=1e-14)
+
+
+def test_matrices_are_inverted_solved_with_and_factored():
+    def forms(a, b):
+        positive = a @ a.mH
+        solutions = linalg.solve_ex(a, b), linalg.solve_ex(a, b.mT, left=False)
+        roots = linalg.cholesky_ex(positive), linalg.cholesky_ex(positive, upper=True)
+        failures = linalg.inv_ex(a.triu(1))[1], linalg.cholesky_ex(positive.triu(1))[1]
+        vectors = linalg.solve_ex(a, b[..., 0])[0]
+        return linalg.inv_ex(a), solutions, roots, failures, vectors
+
+    check_each(forms, noise(2, 3, 3) + 3 * torch.eye(3), noise(2, 3, 2))
 
 
 def test_an_operator_without_a_rule_is_refused():

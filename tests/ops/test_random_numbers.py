@@ -33,6 +33,8 @@ SAMPLERS = {
     "randint_like": lambda x: torch.randint_like(x, -3, 300),
     "random": lambda x: aten.random(x.to(torch.int16)),
     "random floats": lambda x: aten.random(x),
+    "complex": lambda x: torch.view_as_real(torch.rand_like(torch.complex(x, x))),
+    "complex normal": lambda x: torch.view_as_real(aten.normal_functional(x.cfloat(), 1, 2)),
     "all of int64": lambda x: getattr(aten.random, "from")(x.long(), -(2**63), None),
 }
 

@@ -54,7 +54,7 @@ def test_length_and_batch_may_vary():
 
 
 @pytest.mark.filterwarnings("error:.*assigned during export")
-def test_an_automatic_length_stays_dynamic():
+def test_an_automatic_length_stays_dynamic(baseline):
     lstm = nn.LSTM(4, 4, batch_first=True, bidirectional=True)
     model = Wrap(lambda self, x: self.lstm(x)[0], lstm=lstm).eval()
     exported = export(model, rand(1, 9, 4), dynamic_shapes=(({1: Dim.AUTO},),))

@@ -29,7 +29,7 @@ def masked_spectrum():
     return Wrap(forward, mask=nn.Conv1d(21, 21, 1))
 
 
-def test_a_log_mel_keeps_float32_under_fp16():
+def test_a_log_mel_keeps_float32_under_fp16(baseline):
     model, wave = log_mel(), torch.sin(torch.arange(320.0))[None] * 30 + rand(1, 320) / 100
     exported = export(model, wave, precision="fp16")
     assert not any(node.half for node in exported.graph.nodes)

@@ -45,7 +45,7 @@ def test_geometry_is_one_delegate_that_checks_its_matrices():
             loaded(camera, points * 0)
 
 
-def test_fp16_rounds_no_matrix_that_is_inverted():
+def test_fp16_rounds_no_matrix_that_is_inverted(baseline):
     model = Wrap(lambda self, a, x: (a @ a.mT + 1e-3 * torch.eye(3)).inverse() @ x)
     inputs = torch.randn(4, 3, 2), torch.randn(4, 3, 5)
     assert_matches(export(model, *inputs, precision="fp16"), model, inputs, tolerance=1e-2)

@@ -119,6 +119,51 @@ def test_what_needs_the_host_runs_in_phases(tmp_path, capsys):
     assert "float32[?, 4]" in capsys.readouterr().out
 
 
+def test_draws_of_a_bounded_size_need_no_host(monkeypatch):
+    def function(x, counts):
+        rows = x[counts > 0]
+        size, weights = rows.shape[0], rows[:, 0].abs()
+        picks = torch.multinomial(weights, 3), torch.multinomial(weights, 99, replacement=True)
+        return torch.randperm(size), *picks, torch.randint(5, 7, (size, 9))
+
+    monkeypatch.setenv("VKDELEGATE_SEED", "0")
+    exported = export(plain(function), *CALLS[0])
+    assert phases_of(exported, *CALLS[0]) == 1
+    with exported.load() as loaded:
+        orders, distinct, many, integers = zip(*(loaded(*CALLS[0]) for _ in range(40)))
+        assert {tuple(sorted(each.tolist())) for each in orders} == {(0, 1, 2, 3)}
+        assert len({tuple(each.tolist()) for each in orders}) > 12
+        assert all(len(each.unique()) == 3 for each in distinct)
+        assert torch.cat(distinct).unique().tolist() == [0, 1, 2, 3]
+        weights, shares = X[CALLS[0][1] > 0, 0].abs(), torch.cat(many).bincount() / (40 * 99)
+        torch.testing.assert_close(shares, weights / weights.sum(), atol=0.04, rtol=0)
+        assert integers[0].shape == (4, 9)
+        assert integers[0].unique().tolist() == [5, 6]
+        with pytest.raises(InputError, match=r"more categories|condition"):
+            loaded(*CALLS[2])
+
+
+def test_a_view_may_trade_two_sizes():
+    def function(x, counts):
+        products = x[counts > 0] @ x[counts > 1].T
+        return products.view(products.shape[::-1]), x.T[:, counts > 0] * 2
+
+    assert_matches(export(plain(function), *CALLS[0]), plain(function), CALLS[0])
+
+
+def test_functions_that_torch_traces_only_at_a_fixed_size():
+    def function(x, counts):
+        size, length = counts.sum().item(), x.shape[0]
+        torch._check(size >= 1)
+        windows = torch.hamming_window(size, False), torch.blackman_window(length)
+        ramps = torch.linspace(-1, length, size), torch.logspace(0, 1, length, 2)
+        return *windows, *ramps, F.max_pool1d(x.T, 2), x.clone().fill_diagonal_(7, wrap=True)
+
+    rows = {0: Dim.DYNAMIC}
+    exported = export(plain(function), *CALLS[0], dynamic_shapes=((rows, rows),))
+    assert_matches(exported, plain(function), CALLS[0], (X[:4], tensor([1, 0, 0, 0])))
+
+
 def test_dynamic_inputs_and_half_precision():
     """What the mask leaves out is far beyond a half."""
 
@@ -151,6 +196,15 @@ def test_a_branch_that_is_not_taken_leaves_no_trace():
         return torch.cond(mask.sum() < 2, few, lambda x, mask: x.sum(0), (x, mask)), x[mask]
 
     assert_matches(export(plain(function), *CALLS[0]), plain(function), *CALLS)
+
+
+def test_a_branch_cannot_assume_that_its_rows_exist():
+    def function(x, counts):
+        rows = x[counts > 0]
+        return torch.cond(rows.shape[0] > 0, lambda y: y.amax(0), lambda y: y.sum(0), (rows,))
+
+    with pytest.raises(ExportError, match="Give the body the mask"):
+        export(plain(function), *CALLS[0])
 
 
 def test_checks_on_data_are_enforced():

@@ -31,6 +31,7 @@ _LINEAR = (
 )
 _CONJUGATES = "_conj", "_conj_copy", "_conj_physical"
 _NEGATIVES = "_neg_view", "_neg_view_copy"
+_HALF_VARIANCE = 0.5**0.5  # a factor for each part of a normal draw
 
 
 @operator("view_as_real", "view_as_real_copy", traits=Trait.VIEW | Trait.TAKES_ANY_TYPE)
@@ -172,15 +173,30 @@ for _names, _formula in _FORMULAS.items():
         _register_formula(_name, _formula)
 
 
-@for_complex("randn")
-def randn(builder: Builder, shape: Sequence[int], dtype: DType, *placement: object) -> Tensor:
-    (pairs,) = apply(builder, "aten.randn", ((*shape, 2), dtype.part))
-    return _evaluate(builder, _multiply, (view_as_complex(builder, pairs), 0.5**0.5))
+def _register_draw(name: str, scale: float) -> None:
+    @for_complex(name)
+    def draw(builder: Builder, shape: Sequence[int], dtype: DType, *placement: object) -> Tensor:
+        (pairs,) = apply(builder, f"aten.{name}", ((*shape, 2), dtype.part))
+        return _evaluate(builder, _multiply, (view_as_complex(builder, pairs), scale))
+
+    @for_complex(f"{name}_like")
+    def draw_like(builder: Builder, z: Tensor, dtype: DType | None, *placement: object) -> Any:
+        return apply(builder, f"aten.{name}", (z.shape, z.dtype if dtype is None else dtype))
 
 
-@for_complex("randn_like")
-def randn_like(builder: Builder, z: Tensor, dtype: DType | None, *placement: object) -> Any:
-    return apply(builder, "aten.randn", (z.shape, z.dtype if dtype is None else dtype))
+_register_draw("rand", 1.0)
+_register_draw("randn", _HALF_VARIANCE)
+
+
+@for_complex("uniform")
+def uniform(builder: Builder, z: Tensor, *options: Any) -> Tensor:
+    return view_as_complex(builder, *apply(builder, "aten.uniform", (z.pairs, *options)))
+
+
+@for_complex("normal_functional")
+def normal(builder: Builder, z: Tensor, mean: float, deviation: float, generator: None) -> Tensor:
+    arguments = z.pairs, mean, deviation * _HALF_VARIANCE, None
+    return view_as_complex(builder, *apply(builder, "aten.normal_functional", arguments))
 
 
 @for_complex("mm", "bmm", "mv", "dot", "matmul")

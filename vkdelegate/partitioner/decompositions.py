@@ -55,7 +55,15 @@ def _copy(x: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> 
     return aten.copy.default(x, source.to(x.dtype).expand(x.shape))
 
 
+def _nan_to_num(x: torch.Tensor, *numbers: Any, **named: Any) -> Any:
+    """PyTorch's own takes no complex numbers."""
+    if x.is_complex():
+        return torch.complex(*(_nan_to_num(part, *numbers, **named) for part in (x.real, x.imag)))
+    return torch._refs.nan_to_num(x, *numbers, **named)
+
+
 DECOMPOSITIONS = {
+    aten.nan_to_num.default: _nan_to_num,
     aten.copy.default: _copy,
     aten.empty.memory_format: _empty,
     aten.linalg_pinv.atol_rtol_tensor: _pseudo_inverse,

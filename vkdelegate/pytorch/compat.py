@@ -30,7 +30,7 @@ from torch.torch_version import TorchVersion
 
 from vkdelegate.backend.guards import Guard, is_model_code
 from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data
-from vkdelegate.pytorch import data_repairs, draw_repairs, signal_repairs
+from vkdelegate.pytorch import data_repairs, draw_repairs, signal_repairs, size_repairs
 
 _Function = Callable[..., Any]
 
@@ -260,6 +260,7 @@ def _with_any_order(memory_format: _Function) -> _Function:
 _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "executorch.exir.passes.dim_order_ops_registry.get_memory_format": _with_any_order,
     **signal_repairs.REPAIRS,
+    **size_repairs.REPAIRS,
     "torch._decomp.decompositions._rnn_helper": _without_unrolling,
     "torch.fx.graph._get_qualified_name": draw_repairs.without_keywords,
     "torch._subclasses.FakeTensorMode.dispatch": data_repairs.with_copies_as_views,

@@ -18,7 +18,12 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 _CAUSES = {
     ("extract specialized integer from data-dependent",): (
         "it needs as a plain int a number that depends on data. Write x.item() for int(x), and "
-        "x.shape[0] for len(x), and do not loop over such a size."
+        "x.shape[0] for len(x), and do not loop over such a size. A few of torch's own functions, "
+        "such as cov and take_along_dim, need one too."
+    ),
+    ("Guard failed on the same frame",): (
+        "a branch or a loop assumes something of a size that depends on data, such as that it is "
+        "not 0. Give the body the mask, and select inside it."
     ),
     ("data-dependent", "Data-dependent"): (
         "Python code needs the data in a tensor, as `if x.any():` and `assert` do. Use torch.where "

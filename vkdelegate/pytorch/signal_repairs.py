@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,19 +32,6 @@ def _with_odd_frames(istft: _Function) -> _Function:
     return invert
 
 
-def _of_any_length(frequencies: _Function, is_real: bool) -> _Function:
-    """torch holds a dynamic length to the example's."""
-
-    def count(n: Any, d: float = 1.0, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-        if isinstance(n, int):
-            return frequencies(n, d, dtype=dtype, **options)
-        cycles = torch.arange(n // 2 + 1 if is_real else n, **options)
-        cycles = cycles if is_real else torch.where(2 * cycles < n, cycles, cycles - n)
-        return cycles.to(dtype or torch.get_default_dtype()) / n / d
-
-    return count
-
-
 def _without_guards(lay_out: _Function) -> _Function:
     """To lay out a transform's result, torch assumes things of sizes that no `Dim` can promise."""
 
@@ -65,6 +51,4 @@ def _without_guards(lay_out: _Function) -> _Function:
 REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch._meta_registrations._exec_fft": _without_guards,
     "torch.istft": _with_odd_frames,
-    "torch.fft.fftfreq": partial(_of_any_length, is_real=False),
-    "torch.fft.rfftfreq": partial(_of_any_length, is_real=True),
 }

@@ -42,6 +42,7 @@ def of_operands(builder: Builder, plain: Plain, *arguments: Any) -> Any:
     return _each(builder, plain, arguments)
 
 
+@rule("complex", "polar", "angle", "_conj", "_conj_copy", "_conj_physical")
 def of_tensors(builder: Builder, plain: Plain, *arguments: Any) -> Any:
     only_if(not any(isinstance(each, Unread) for each in arguments))
     return _each(builder, plain, arguments)
@@ -50,8 +51,8 @@ def of_tensors(builder: Builder, plain: Plain, *arguments: Any) -> Any:
 @rule("div.Tensor_mode", "div.Scalar_mode", "floor_divide", "floor_divide.Scalar")
 @rule("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
 @rule("fmod.Tensor", "fmod.Scalar")
-def divided(builder: Builder, plain: Plain, *arguments: Any) -> Any:
-    """A zero in the padding is no fault."""
+def over_ones(builder: Builder, plain: Plain, *arguments: Any) -> Any:
+    """The padding is ones, since a zero there would be a fault."""
     return _each(builder, plain, arguments, fills=True)
 
 

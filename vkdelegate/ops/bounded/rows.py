@@ -175,5 +175,5 @@ def _register_across(position: int, *names: str) -> None:
         return _all_cut(plain(x.tensor, *options), x.sizes)
 
 
-_register_across(0, "glu")
+_register_across(0, "glu", "_fft_r2c", "_fft_c2c", "_fft_c2r")
 _register_across(1, "roll", *with_copies("split_with_sizes", "split.Tensor"))

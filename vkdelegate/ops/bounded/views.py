@@ -7,7 +7,7 @@ from typing import Any
 
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.tensor import wrap_dim
-from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, holds_unread
+from vkdelegate.ir.unread import Bounded, Padded, Size, Unread, bounds, cut, holds_unread, is_same
 from vkdelegate.ops.bounded.numbers import calculate, ensure_that
 from vkdelegate.ops.bounded.padding import Extent, extents, fitted, room_for, sizes_of
 from vkdelegate.ops.bounded.table import Plain, only_if, rule, take_unread
@@ -37,6 +37,17 @@ def transpose(builder: Builder, plain: Plain, x: Padded, one: int = 0, other: in
 def unsqueeze(builder: Builder, plain: Plain, x: Padded, dim: int) -> Bounded:
     dim = wrap_dim(dim, x.rank + 1)
     return cut(plain(x.tensor, dim), [*x.sizes[:dim], 1, *x.sizes[dim:]])
+
+
+@rule(*with_copies("view_as_real"))
+def view_as_real(builder: Builder, plain: Plain, z: Padded) -> Bounded:
+    return cut(plain(z.tensor), [*z.sizes, 2])
+
+
+@rule(*with_copies("view_as_complex"))
+def view_as_complex(builder: Builder, plain: Plain, x: Padded) -> Bounded:
+    only_if(x.sizes[-1] == 2)
+    return cut(plain(x.tensor), x.sizes[:-1])
 
 
 @rule(*with_copies("squeeze", "squeeze.dim", "squeeze.dims"))
@@ -103,6 +114,7 @@ def view(builder: Builder, plain: Plain, x: Bounded, sizes: Sequence[Size]) -> B
     for size in sizes:
         shape.append(padded.pop(0) if isinstance(size, Unread) or size == -1 else (size, size))
         if isinstance(size, Unread):
+            only_if(not padded or is_same(size, shape[-1][1]))  # it may trade with a later one
             ensure_that(builder, "eq", size, shape[-1][1], "a view has another number of elements")
     return cut(builder.reshape(x.tensor, [length for length, _ in shape]), sizes_of(shape))
 
