@@ -143,6 +143,19 @@ def test_draws_of_a_bounded_size_need_no_host(monkeypatch):
             loaded(*CALLS[2])
 
 
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+def test_torchs_functions_hold_at_the_sizes_that_they_treat_apart():
+    def function(x, counts):
+        rows = x[counts > 0]
+        return torch.isin(x[:, 0], rows, invert=True), rows[:, :3].cross(rows[:, 1:])
+
+    expected = [function(*call) for call in CALLS[:2]]
+    with export(plain(function), *CALLS[0]).load() as loaded:
+        torch.testing.assert_close([loaded(*call) for call in CALLS[:2]], expected)
+        with pytest.raises(InputError, match="3"):
+            loaded(X, tensor([1, 1, 1, 0, 0, 0]))
+
+
 def test_a_view_may_trade_two_sizes():
     def function(x, counts):
         products = x[counts > 0] @ x[counts > 1].T

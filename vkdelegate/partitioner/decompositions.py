@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from vkdelegate.backend.symbols import depends_on_data
+
 aten = torch.ops.aten
 
 
@@ -62,7 +64,19 @@ def _nan_to_num(x: torch.Tensor, *numbers: Any, **named: Any) -> Any:
     return torch._refs.nan_to_num(x, *numbers, **named)
 
 
+def _isin(x: torch.Tensor, members: torch.Tensor, *, invert: bool = False, **named: bool) -> Any:
+    """PyTorch's own reads the first member, though data may leave none."""
+    if not depends_on_data(members):
+        return torch._decomp.decompositions.isin(x, members, invert=invert, **named)
+    dtype = torch.result_type(x, members)
+    x, members = x.to(dtype), members.flatten().to(dtype).sort().values
+    place = torch.searchsorted(members, x)
+    found = (torch.cat([members, members.new_zeros(1)])[place] == x) & (place < members.shape[0])
+    return ~found if invert else found
+
+
 DECOMPOSITIONS = {
+    aten.isin.Tensor_Tensor: _isin,
     aten.nan_to_num.default: _nan_to_num,
     aten.copy.default: _copy,
     aten.empty.memory_format: _empty,

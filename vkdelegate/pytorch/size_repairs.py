@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vkdelegate.backend.symbols import depends_on_data
+
 _Function = Callable[..., Any]
 
 
@@ -79,6 +81,16 @@ def _fill_diagonal(self: Tensor, fill_value: float, wrap: bool = False) -> Tenso
     return self.masked_fill_(torch.stack([rows == each for each in others]).all(0), fill_value)
 
 
+def _cross(input: Tensor, other: Tensor, dim: int | None = None) -> Any:
+    """Without `dim` it takes the first size of 3, which must not be up to the data."""
+    for at, size in enumerate(input.shape) if dim is None else ():
+        if depends_on_data(size):
+            torch._check(size != 3)
+        elif size == 3:
+            return torch.linalg.cross(input, other, dim=at)
+    return torch.linalg.cross(input, other, dim=-1 if dim is None else dim)
+
+
 _WINDOWS: dict[str, _Function] = {
     "hann": partial(_window, partial(_cosines, (0.5, -0.5))),
     "hamming": _hamming,
@@ -92,6 +104,8 @@ REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch.fft.fftfreq": partial(_if_size_varies, partial(_frequencies, False), 0, "n"),
     "torch.fft.rfftfreq": partial(_if_size_varies, partial(_frequencies, True), 0, "n"),
     "torch.max_pool1d": partial(_if_size_varies, _max_pool1d, 0, "input"),
+    "torch.cross": partial(_if_size_varies, _cross, 0, "input"),
+    "torch.Tensor.cross": partial(_if_size_varies, _cross, 0, "self"),
     "torch.Tensor.fill_diagonal_": partial(_if_size_varies, _fill_diagonal, 0, "self"),
     **{
         f"torch.{name}_window": partial(_if_size_varies, window, 0, "window_length")
