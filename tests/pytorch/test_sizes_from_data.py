@@ -202,11 +202,12 @@ def test_a_squeeze_drops_a_count_of_one_unless_a_later_call_minds():
 
 def test_a_branch_that_is_not_taken_leaves_no_trace():
     def few(x, mask):
-        return x[mask].sum(0)
+        return x[mask][0] * 2
 
     def function(x, counts):
-        mask = counts > 0
-        return torch.cond(mask.sum() < 2, few, lambda x, mask: x.sum(0), (x, mask)), x[mask]
+        before = x[mask := counts > 0]
+        first = torch.cond(mask.sum() == 1, few, lambda x, mask: x.sum(0), (x, mask))
+        return first, before + x[mask]
 
     assert_matches(export(plain(function), *CALLS[0]), plain(function), *CALLS)
 

@@ -265,6 +265,9 @@ _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch.fx.graph._get_qualified_name": draw_repairs.without_keywords,
     "torch._subclasses.FakeTensorMode.dispatch": data_repairs.with_copies_as_views,
     f"{_SYMBOLIC_NUMBER}.guard_bool": data_repairs.with_usual_answers,
+    "torch.utils._sympy.reference.OptimizedPythonReferenceAnalysis.sym_sum": (
+        data_repairs.with_plain_sums
+    ),
     "torch.nn.functional.one_hot": data_repairs.with_counted_classes,
     "executorch.exir.emit._emitter._Emitter._get_sym_ret": data_repairs.with_all_numbers,
     "torch.fx.experimental.symbolic_shapes.uninteresting_files": _with_our_files,

@@ -6,7 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from itertools import cycle, islice
+from operator import add
 from typing import Any
 
 import sympy
@@ -95,6 +97,11 @@ def with_all_numbers(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Of the numbers that a delegate may return, ExecuTorch recognizes only integers."""
     kinds = {torch.SymFloat: torch.FloatType.get(), torch.SymBool: torch.BoolType.get()}
     return lambda emitter, number: emit(emitter, kinds.get(type(number), number))
+
+
+def with_plain_sums(_: Callable[..., Any]) -> Callable[..., Any]:
+    """torch writes a sum of sizes in a check as `sym_sum`, which ExecuTorch's passes refuse."""
+    return partial(reduce, add)
 
 
 def with_counted_classes(one_hot: Callable[..., Any]) -> Callable[..., Any]:
