@@ -221,6 +221,21 @@ def test_a_branch_cannot_assume_that_its_rows_exist():
         export(plain(function), *CALLS[0])
 
 
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda x: x.any(),
+        lambda x: x[0, 0].byte(),
+        lambda x: 1 in x,
+        lambda x: x[x > 0].numel(),
+        lambda x: x[x > 0].is_same_size(x[x > 1]),
+    ],
+)
+def test_no_question_that_the_model_asks_of_data_is_guessed(question):
+    with pytest.raises(ExportError, match=r"torch\.cond"):
+        export(plain(lambda x: x if question(x) else -x), X)
+
+
 def test_checks_on_data_are_enforced():
     def function(x, counts):
         torch._check(counts.max().item() < 4)

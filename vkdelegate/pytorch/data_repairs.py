@@ -81,7 +81,8 @@ def _usual_answer(number: Any) -> bool | None:
     environment, question = number.shape_env, number.expr
     symbols = sorted(free_unbacked_symbols(question), key=str)
     limits = [environment.bound_sympy(each) for each in symbols]
-    if not all(each.is_int and each.lower >= 0 for each in limits):
+    # A symbol from 0 to 1 is the truth of a tensor, which `if x.any():` asks for through torch.
+    if not all(each.is_int and each.lower >= 0 and each.upper > 1 for each in limits):
         return None
     # Two sizes that are equal only by chance count as different.
     is_equation, answers = isinstance(question, sympy.Eq | sympy.Ne), set()

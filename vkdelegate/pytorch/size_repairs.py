@@ -91,6 +91,11 @@ def _cross(input: Tensor, other: Tensor, dim: int | None = None) -> Any:
     return torch.linalg.cross(input, other, dim=-1 if dim is None else dim)
 
 
+def _is_same_size(input: Tensor, other: Tensor) -> bool:
+    """The answer goes to the model, so it must not be the usual one of data_repairs.py."""
+    return input.shape == other.shape
+
+
 _WINDOWS: dict[str, _Function] = {
     "hann": partial(_window, partial(_cosines, (0.5, -0.5))),
     "hamming": _hamming,
@@ -106,6 +111,8 @@ REPAIRS: dict[str, Callable[[_Function], _Function]] = {
     "torch.max_pool1d": partial(_if_size_varies, _max_pool1d, 0, "input"),
     "torch.cross": partial(_if_size_varies, _cross, 0, "input"),
     "torch.Tensor.cross": partial(_if_size_varies, _cross, 0, "self"),
+    "torch.is_same_size": lambda _: _is_same_size,
+    "torch.Tensor.is_same_size": lambda _: _is_same_size,
     "torch.Tensor.fill_diagonal_": partial(_if_size_varies, _fill_diagonal, 0, "self"),
     **{
         f"torch.{name}_window": partial(_if_size_varies, window, 0, "window_length")
