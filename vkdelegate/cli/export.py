@@ -114,9 +114,10 @@ def _job(options: argparse.Namespace) -> Job:
         if given := [name for name in _FOR_TRANSFORMERS if getattr(options, name) is not None]:
             raise ExportError(f"--{given[0]} is for models of transformers. Leave it out.")
         return program_job(options.model, **chosen)
-    with _without_logs():
-        from vkdelegate.huggingface.hub.checkpoint import Checkpoint
-        from vkdelegate.huggingface.hub.job import model_job
+    with _without_logs():  # it imports more of torchao
+        import transformers.modeling_utils  # noqa: F401
+    from vkdelegate.huggingface.hub.checkpoint import Checkpoint
+    from vkdelegate.huggingface.hub.job import model_job
 
     if options.conversations is not None:
         chosen["conversations"] = options.conversations
