@@ -5,10 +5,11 @@ import pytest
 import torch
 import transformers
 from encoder_decoders import BART, BERT, T5, assert_answers_like, seeded
+from harness import assert_matches
 
 import vkdelegate
 from vkdelegate.api.inspector import Inspector
-from vkdelegate.huggingface.modules import copy_sharing_tensors
+from vkdelegate.huggingface.seq2seq.methods import Seq2Seq
 from vkdelegate.huggingface.seq2seq.sources import source_of
 from vkdelegate.huggingface.seq2seq.trial import adapt
 
@@ -80,7 +81,7 @@ def test_one_decode_step_serves_every_length_of_source(t5):
 def test_other_families_pass_the_trial(config):
     """It compares what would be traced with the model itself, and raises if they differ."""
     model = seeded(config())
-    _, layout = adapt(copy_sharing_tensors(model), model, source_of(model, None), 3, 20)
+    _, layout = adapt(model, source_of(model, None), 20)
     crossings = [call.is_cross for call in layout.calls]
     assert crossings == [False, True] * (len(crossings) // 2)
 
@@ -92,6 +93,30 @@ def test_what_the_caches_would_get_wrong_is_refused():
     for model in (remembers, sees_padding):
         with pytest.raises(vkdelegate.ExportError, match="its logits change"):
             vkdelegate.export_seq2seq_lm(model)
+
+
+@pytest.mark.parametrize("start", [1, 3], ids=["padding", "another"])
+@torch.no_grad()
+def test_positions_do_not_depend_on_the_usual_first_token(start):
+    """fairseq's models do not count padding, which here is also the decoder's usual start."""
+    model = seeded(config_of("m2m_100", decoder_start_token_id=1), eos_token_id=None)
+    ours = Seq2Seq(*adapt(model, source_of(model, None), 8), 8)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(SOURCE, decoder_start_token_id=start, **options)
+    ours.encode({"input_ids": SOURCE})
+    for at, logits in enumerate(expected.logits):
+        ours(expected.sequences[:, at, None], torch.tensor([at]))
+        assert_matches(ours.logits, logits[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "reason"),
+    [("bigbird_pegasus", BART, "replaces its own layers"), ("longt5", T5, "every length")],
+    ids=["BigBird", "LongT5"],
+)
+def test_an_encoder_that_changes_with_the_length_is_refused(name, sizes, reason):
+    with pytest.raises(vkdelegate.ExportError, match=reason):
+        vkdelegate.export_seq2seq_lm(seeded(config_of(name, sizes)), context=8)
 
 
 def test_the_wrong_exporter_or_size_is_named():

@@ -15,7 +15,8 @@ FORCED = {"forced_bos_token_id": 4, "forced_eos_token_id": [2, 5]}
 @pytest.fixture(scope="module")
 def model():
     sizes = {"d_model": 8, "d_kv": 4, "num_heads": 1, "d_ff": 8, "num_layers": 1}
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(VOCABULARY, **sizes))
+    config = transformers.T5Config(vocab_size=VOCABULARY, **sizes)
+    return transformers.T5ForConditionalGeneration(config)
 
 
 @pytest.mark.parametrize("prompt", [[3], [3, 7, 7]])

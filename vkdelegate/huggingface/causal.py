@@ -15,6 +15,7 @@ from vkdelegate.errors import ExportError, only_our_errors
 from vkdelegate.huggingface.attention import unsupported
 from vkdelegate.huggingface.decoder import CacheLayout, Decoder, Reader
 from vkdelegate.huggingface.experts import use_expert_operator
+from vkdelegate.huggingface.lengths import check_length, most_positions
 from vkdelegate.huggingface.media_export import export_media
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.trial import cache_layout, check_rows_are_apart, example_tokens
@@ -79,7 +80,8 @@ def export_causal_lm(
 
 def tried(model: Any, context: int) -> Tried:
     """Refuses a model that a cache of this length would get wrong. The caller's stays as it is."""
-    _check_config(model, context)
+    _check_config(model)
+    check_length("context", context, 2, most_positions(model.config.get_text_config()))
     original = copy_sharing_tensors(model).eval()
     _settle_rotary_embeddings(original)
     model = copy_sharing_tensors(original)
@@ -153,7 +155,7 @@ def _check_conversations(count: int, options: dict[str, Any]) -> None:
         )
 
 
-def _check_config(model: Any, context: int) -> None:
+def _check_config(model: Any) -> None:
     config = getattr(model, "config", None)
     has_head = getattr(model, "get_output_embeddings", lambda: None)() is not None
     if not isinstance(model, torch.nn.Module) or config is None or not has_head:
@@ -163,6 +165,3 @@ def _check_config(model: Any, context: int) -> None:
     config = config.get_text_config()
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise unsupported(f"it has layers of the types {sorted(others)}")
-    longest = getattr(config, "max_position_embeddings", None) or context
-    if type(context) is not int or not 2 <= context <= longest:
-        raise ExportError(f"context must be an integer from 2 to {longest}, not {context!r}.")

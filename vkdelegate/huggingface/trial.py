@@ -7,6 +7,8 @@ examined over the whole context, which is cheap, and its results on as many toke
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +22,7 @@ from vkdelegate.huggingface.recurrence import Memory
 
 _FEWEST_TOKENS, _MOST_TOKENS = 4, 1024
 _MOST_WORK = 4 * 10**9  # parameters times tokens
-_COMMON_TOKENS = 20_000  # a vocabulary's later entries are rare, special or unused
+COMMON_TOKENS = 20_000  # a vocabulary's later entries are rare, special or unused
 _DISAGREES = "it counts positions by itself, or does not pass all that it remembers to attention"
 
 
@@ -33,7 +35,7 @@ class _Calls(NamedTuple):
 def example_tokens(model: Any, length: int) -> Tensor:
     """Varied tokens after the one that opens a text, where activations are often largest."""
     config = model.config.get_text_config()
-    vocabulary = min(config.vocab_size, _COMMON_TOKENS)
+    vocabulary = min(config.vocab_size, COMMON_TOKENS)
     tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
     first: Any = getattr(config, "bos_token_id", None)
     if first in range(config.vocab_size):
@@ -48,11 +50,18 @@ def affordable_tokens(model: Any) -> Tensor:
 
 def cache_layout(model: Any, context: int, original: Any = None) -> CacheLayout:
     """Refuses a model that a cache of this length would make differ from the `original`."""
-    try:
+    with trying():
         return _Trial(model, model if original is None else original, context).run()
+
+
+@contextmanager
+def trying() -> Iterator[None]:
+    """The model's own code runs meanwhile, so its errors are refusals and no bugs of ours."""
+    try:
+        yield
     except (Error, MemoryError):
         raise
-    except Exception as error:  # the model's own code runs here
+    except Exception as error:
         raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
 
 
@@ -188,14 +197,20 @@ class _Trial:
     def _disagrees(self, layout: CacheLayout, length: int) -> bool:
         """Whether a prompt and one step, read as `generate` does, end unlike the model itself."""
         model, tokens = self._original, self._tokens[:, :length]
-        expected = model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[0, -1].float()
-        if not expected.isfinite().all():
-            raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
+        expected = own_logits(model, input_ids=tokens, logits_to_keep=1)
         decoder = Decoder(self._model, layout, length)
         for known, wanted in ((0, length - 1), (length - 1, length)):
             for start, end in parts(known, wanted, layout.switch, not decoder.only_goes_forward):
                 decoder(tokens[:, start:end], torch.tensor([start]))
         return not is_close(model, decoder.logits, expected)
+
+
+def own_logits(model: Any, **arguments: Any) -> Tensor:
+    """After the last token, as transformers computes them."""
+    logits: Tensor = model(**arguments, use_cache=False).logits[0, -1].float()
+    if not logits.isfinite().all():
+        raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
+    return logits
 
 
 def is_close(model: Any, found: Tensor, expected: Tensor) -> bool:

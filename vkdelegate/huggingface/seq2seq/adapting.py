@@ -21,21 +21,16 @@ _step: ContextVar[tuple[Tensor, Tensor]] = ContextVar("step")  # tokens, and the
 
 
 class AdaptedModel:
-    """It changes `model`, but none of its tensors.
+    """It changes `model`, but none of its tensors. `encoded` is an example from its encoder."""
 
-    Args:
-        encoded: An example of what the encoder gives.
-        start: The decoder's first token.
-    """
-
-    def __init__(self, model: Any, encoded: Any, start: int, context: int) -> None:
+    def __init__(self, model: Any, encoded: Any, context: int) -> None:
         self.model, self._outputs_class, self._takes_positions = model, type(encoded), False
         decoder = model.get_decoder()
         for module in decoder.modules():
             if _has_own_attention(module):
                 module.forward = MethodType(_attention_by_interface, module)
         self._takes_positions = "decoder_position_ids" in _parameters(model) or (
-            not self._tabulate_positions(decoder, encoded[0][:, :1], start, context)
+            not self._tabulate_positions(decoder, encoded[0][:, :1], context)
             and "position_ids" in _parameters(decoder)
         )
 
@@ -68,7 +63,7 @@ class AdaptedModel:
         head = self.model.get_output_embeddings()
         return head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -1:])
 
-    def _tabulate_positions(self, decoder: Any, states: Tensor, start: int, context: int) -> bool:
+    def _tabulate_positions(self, decoder: Any, states: Tensor, context: int) -> bool:
         """Most decoders count positions from the length of their own cache, each in its own way.
         So the module that embeds them is run once on a whole context, and replaced by the result.
         """
@@ -85,7 +80,7 @@ class AdaptedModel:
                 found.append(output)
                 raise _Enough
 
-            tokens = torch.tensor([[start] + [token] * (context - 1)])
+            tokens = torch.full((1, context), token)
             with module.register_forward_hook(keep), suppress(_Enough):
                 self(tokens, torch.arange(context), states, lambda layer: layer.zeros())
             return found[0].detach().clone()
@@ -145,6 +140,6 @@ def _attention_by_interface(
 ) -> tuple[Tensor, None]:
     seen = hidden_states if key_value_states is None else key_value_states
     projected = self.q_proj(hidden_states), self.k_proj(seen), self.v_proj(seen)
-    heads = (each.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for each in projected)
-    result, _ = attend_in_layer(self, *heads, attention_mask, self.scaling)
+    query, key, value = (x.unflatten(2, (-1, self.head_dim)).transpose(1, 2) for x in projected)
+    result = attend_in_layer(self, query, key, value, attention_mask, self.scaling)[0]
     return self.out_proj(result.flatten(2)), None

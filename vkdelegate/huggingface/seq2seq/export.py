@@ -7,17 +7,20 @@ import warnings
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from vkdelegate.api.encoding import FEATURES, MASK, padded_lengths
 from vkdelegate.api.seq2seq_facts import FILE_NAME, Facts
 from vkdelegate.api.slots import part_lengths
 from vkdelegate.backend.options import HALF_PRECISIONS
 from vkdelegate.errors import ExportError, only_our_errors
+from vkdelegate.huggingface.attention import unsupported
 from vkdelegate.huggingface.causal import with_native_sizes
 from vkdelegate.huggingface.decoder import Reader
+from vkdelegate.huggingface.lengths import check_length, most_positions
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.seq2seq.methods import Seq2Seq
-from vkdelegate.huggingface.seq2seq.sources import LENGTH, most_positions, source_of
+from vkdelegate.huggingface.seq2seq.sources import LENGTH, Source, source_of
 from vkdelegate.huggingface.seq2seq.token_rules import TokenRules, listed, unapplied_settings
 from vkdelegate.huggingface.seq2seq.trial import adapt
 from vkdelegate.huggingface.seq2seq.whisper import LogMel, speech_of
@@ -48,25 +51,24 @@ def export_seq2seq_lm(
         source_context: The most tokens, samples or frames that the encoder takes, if that varies.
             By default 1,024 tokens, as many as it has positions for, or 30 seconds.
         path, precision, options: As for `vkdelegate.export`. `native` compiles the lengths that
-            generation uses, and any more that `native_sizes` lists for "tokens" and "source".
+            generation uses, and any more that `native_sizes` lists for "tokens" and "source". For
+            sound of varying length, list the lengths by place, as for "input_values.shape[1]".
     """
     check_path(path, options.get("external_weights", False))
     with only_our_errors("giving the model its caches"), torch.no_grad():
         _check_model(model)
         original = copy_sharing_tensors(model).eval()
-        settings, start = original.generation_config, _start_token(original)
+        settings = original.generation_config
         context, source = _context(original, context), source_of(original, source_context)
-        adapted, layout = adapt(copy_sharing_tensors(original), original, source, start, context)
+        adapted, layout = adapt(original, source, context)
         rules = TokenRules(settings, len(layout.logits), context)
         cache_dtype = torch.float16 if precision in HALF_PRECISIONS else None
         whole = Seq2Seq(adapted, layout, context, rules, cache_dtype)
 
         tokens = example_tokens(original, min(_EXAMPLE_TOKENS, context))
-        tokens[0, 0], length = start, torch.export.Dim("tokens", min=1, max=context)
-        encode = whole.with_forward(f"encode_{next(iter(source.example))}")
-        example = tuple(source.example.values())
+        length = torch.export.Dim("tokens", min=1, max=context)
         methods = {
-            "encode": trace(encode, example, None, source.dynamic_shapes, strict=False),
+            "encode": traced_encoder(whole, source),
             "forward": trace(whole, (tokens, torch.tensor([0])), None, ({1: length}, None), False),
             "logits": trace(Reader("logits", whole.logits), (), None, None, strict=False),
         }
@@ -79,7 +81,7 @@ def export_seq2seq_lm(
             silence = torch.zeros(1, front_end.frames * front_end.hop)
             methods[FEATURES] = trace(front_end, silence, None, None, strict=False)
             speech = speech_of(original, front_end)
-        facts = Facts(start, listed(settings.eos_token_id), speech)
+        facts = Facts(_start_token(original), listed(settings.eos_token_id), speech)
     if unapplied := unapplied_settings(settings):
         warnings.warn(
             f"The model's generation_config has {', '.join(unapplied)}, which vkdelegate.generate "
@@ -92,6 +94,16 @@ def export_seq2seq_lm(
     options = with_native_sizes(options, **sizes)
     options["files"] = {**(options.get("files") or {}), FILE_NAME: facts.to_bytes()}
     return export(methods, path=path, precision=precision, **options)
+
+
+def traced_encoder(whole: Seq2Seq, source: Source) -> ExportedProgram:
+    encode = whole.with_forward(f"encode_{next(iter(source.example))}")
+    try:
+        return trace(encode, tuple(source.example.values()), None, source.dynamic_shapes, False)
+    except ExportError as error:
+        if "Constraints violated" not in str(error):
+            raise
+        raise unsupported("one trace of its encoder does not serve every length") from error
 
 
 def _check_model(model: Any) -> None:
@@ -113,11 +125,9 @@ def _start_token(model: Any) -> int:
     return next((each[0] for each in found if each), 0)
 
 
-def _context(model: Any, context: Any) -> int:
-    longest = most_positions(getattr(model.get_decoder(), "config", model.config), "decoder")
+def _context(model: Any, context: int | None) -> int:
+    longest = most_positions(getattr(model.get_decoder(), "config", model.config))
     if context is None:
-        return min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
-    if type(context) is not int or not 2 <= context <= (longest or context):
-        span = f"from 2 to {longest}" if longest else "of at least 2"
-        raise ExportError(f"context must be an integer {span}, not {context!r}.")
+        context = min(_USUAL_CONTEXT, longest or _USUAL_CONTEXT)
+    check_length("context", context, 2, longest)
     return context

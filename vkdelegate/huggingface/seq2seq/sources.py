@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import Dim
 
 from vkdelegate.api.encoding import MASK, TOKENS
 from vkdelegate.errors import ExportError
 from vkdelegate.huggingface.attention import unsupported
+from vkdelegate.huggingface.lengths import check_length, most_positions
+from vkdelegate.huggingface.trial import COMMON_TOKENS, trying
 
-LENGTH = "source"  # the name of the dynamic size
-_EXAMPLE_TOKENS, _COMMON_TOKENS, _USUAL_TOKENS = 24, 20_000, 1024
+LENGTH = "source"  # the name of the dynamic size of a text
+_EXAMPLE_TOKENS, _USUAL_TOKENS = 24, 1024
 _FRAMES_A_SECOND, _SAMPLES_A_SECOND, _USUAL_SECONDS = 100, 16_000, 30
 _FEWEST_SECONDS = 0.1  # convolutions leave nothing of less
+_FEWEST_SPARE = 3  # lengths above the shortest, so that the example need not be a special one
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,14 @@ class Source:
     def dynamic_shapes(self) -> dict[str, Any] | None:
         if self.lengths is None:
             return None
-        length = torch.export.Dim(LENGTH, min=self.lengths[0], max=self.lengths[-1])
+        bounds = {"min": self.lengths[0], "max": self.lengths[-1]}
+        # torch refuses a named size unless it can prove every guard, and after a strided
+        # convolution it cannot. The file checks the guards of an unnamed one.
+        length = Dim(LENGTH, **bounds) if TOKENS in self.example else Dim.DYNAMIC(**bounds)
         return {name: {1: length} for name in self.example}
 
 
+@trying()
 def source_of(model: Any, longest: int | None) -> Source:
     """`longest` is the caller's `source_context`."""
     encoder = model.get_encoder()
@@ -45,7 +53,7 @@ def source_of(model: Any, longest: int | None) -> Source:
 
     if name == TOKENS:
         lengths = _lengths(1, longest, _USUAL_TOKENS, most_positions(config, "encoder"))
-        words = min(model.get_input_embeddings().weight.shape[0], _COMMON_TOKENS)
+        words = min(model.get_input_embeddings().weight.shape[0], COMMON_TOKENS)
         tokens = torch.randint(words, (1, min(_EXAMPLE_TOKENS, lengths[-1])), generator=random)
         return Source({TOKENS: tokens, MASK: torch.ones_like(tokens)}, lengths)
     if name == "input_values":
@@ -65,13 +73,6 @@ def source_of(model: Any, longest: int | None) -> Source:
     return Source({name: noise(1, *shape)})
 
 
-def most_positions(config: Any, side: str) -> int | None:
-    """How many tokens the "encoder" or the "decoder" has positions for, if that is limited."""
-    own = "max_target_positions" if side == "decoder" else "max_source_positions"
-    names = f"max_{side}_position_embeddings", own, "max_position_embeddings"
-    return next(filter(None, (getattr(config, name, None) for name in names)), None)
-
-
 def _bands(config: Any) -> int | None:
     if hasattr(config, "input_feat_per_channel"):
         return int(config.input_feat_per_channel * config.input_channels)
@@ -84,10 +85,8 @@ def _sound_lengths(rate: int, longest: int | None) -> range:
     return _lengths(int(_FEWEST_SECONDS * rate), longest, _USUAL_SECONDS * rate, None)
 
 
-def _lengths(fewest: int, longest: Any, usual: int, limit: int | None) -> range:
+def _lengths(fewest: int, longest: int | None, usual: int, limit: int | None) -> range:
     if longest is None:
         longest = min(usual, limit or usual)
-    if type(longest) is not int or not fewest + 3 <= longest <= (limit or longest):
-        span = f"from {fewest + 3} to {limit}" if limit else f"of at least {fewest + 3}"
-        raise ExportError(f"source_context must be an integer {span}, not {longest!r}.")
+    check_length("source_context", longest, fewest + _FEWEST_SPARE, limit)
     return range(fewest, longest + 1)

@@ -31,6 +31,13 @@ class TokenRules(torch.nn.Module):
 
     span: Tensor  # the length of the prompt, and that of the text when the answer is complete
     text: Tensor
+    # Each marks some tokens of the vocabulary.
+    bad: Tensor | None
+    ends: Tensor | None
+    forced_first: Tensor | None
+    forced_last: Tensor | None
+    suppressed: Tensor | None
+    suppressed_first: Tensor | None
 
     def __init__(self, config: Any, vocabulary: int, context: int) -> None:
         super().__init__()
@@ -92,7 +99,7 @@ class TokenRules(torch.nn.Module):
         setattr(self, name, torch.nn.Buffer(marks) if marks.any() else None)
 
 
-def _without(logits: Tensor, marks: Any, when: Tensor | None = None) -> Tensor:
+def _without(logits: Tensor, marks: Tensor | None, when: Tensor | None = None) -> Tensor:
     if marks is None:
         return logits
     return logits.masked_fill(marks if when is None else marks & when, -torch.inf)

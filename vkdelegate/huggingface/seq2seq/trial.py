@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import inspect
 from typing import Any
 
 import torch
@@ -13,26 +12,25 @@ from torch.nn.functional import pad
 
 from vkdelegate.api.encoding import MASK
 from vkdelegate.api.slots import parts
-from vkdelegate.errors import Error, ExportError
 from vkdelegate.huggingface.attention import Layer, unsupported
 from vkdelegate.huggingface.modules import copy_sharing_tensors
 from vkdelegate.huggingface.seq2seq.adapting import AdaptedModel
 from vkdelegate.huggingface.seq2seq.methods import Call, Layout, Seq2Seq
 from vkdelegate.huggingface.seq2seq.sources import Source
-from vkdelegate.huggingface.trial import affordable_tokens, is_close, window_of
+from vkdelegate.huggingface.trial import affordable_tokens, is_close, own_logits, trying, window_of
 
 _QUERIES, _STATES = 2, 3  # unlike, so that a layer's keys show what it attends to
 _PADDING = 5
 
 
-def adapt(
-    model: Any, original: Any, source: Source, start: int, context: int
-) -> tuple[AdaptedModel, Layout]:
-    """Changes `model`, and refuses it if the caches would make it differ from the `original`."""
-    with _trying():
+def adapt(original: Any, source: Source, context: int) -> tuple[AdaptedModel, Layout]:
+    """A copy to trace. It is refused if the caches would make it differ from the `original`."""
+    model = copy_sharing_tensors(original)
+    with trying():
         inputs = _with_a_gap(source.example)
         encoded = original.get_encoder()(**inputs)
-        adapted = AdaptedModel(model, encoded, start, context)
+        _check_encoder(original, model, source, encoded[0])
+        adapted = AdaptedModel(model, encoded, context)
         layout = _layout(
             adapted, encoded[0].shape[2], _most_states(original, source, encoded), context
         )
@@ -41,19 +39,25 @@ def adapt(
         padding = getattr(original.config.get_text_config(decoder=True), "pad_token_id", None)
         if padding is not None:
             tokens[tokens == padding] = 0 if padding else 1
-        tokens[0, 0] = start
         _compare(Seq2Seq(adapted, layout, context), original, source, inputs, encoded, tokens)
     return adapted, layout
 
 
-@contextmanager
-def _trying() -> Iterator[None]:
-    try:
-        yield
-    except (Error, MemoryError):
-        raise
-    except Exception as error:  # the model's own code runs here
-        raise unsupported(f"it fails on a trial ({type(error).__name__}: {error})") from error
+def _check_encoder(model: Any, unused: Any, source: Source, states: Tensor) -> None:
+    """`model` has made the `states` of the example, and `unused` is a copy from before that."""
+    if list(map(type, model.modules())) != list(map(type, unused.modules())):
+        raise unsupported(
+            "its encoder replaces its own layers to suit the length of an input, as BigBird's "
+            "does unless its attention_type is 'original_full'"
+        )
+    # A processor gives sound a mask too, which `generate` drops if it hides nothing.
+    encoder, inputs = model.get_encoder(), source.example
+    takes_mask = MASK in inspect.signature(encoder.forward).parameters
+    if source.lengths and takes_mask and MASK not in inputs:
+        (sound,) = inputs.values()
+        whole = {MASK: torch.ones(sound.shape[:2], dtype=torch.int64)}
+        if not is_close(model, states, encoder(**inputs, **whole)[0]):
+            raise unsupported("its encoder gives other results with a mask that hides nothing")
 
 
 def _with_a_gap(inputs: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -100,6 +104,8 @@ def _layout(adapted: AdaptedModel, width: int, most_states: int, context: int) -
             continue
         if getattr(layer.module, "has_relative_attention_bias", False):  # later layers may share it
             bias = _by_distance(layer.module, context)
+        if layer.bias is not None and bias is None:
+            raise unsupported("its attention has a position bias that is not T5's")
         window, longest = window_of(layer.rule, context) if layer.rule else (None, context)
         if longest < context:
             raise unsupported(f"past {longest} tokens its mask is neither causal nor a window")
@@ -124,9 +130,7 @@ def _compare(
 ) -> None:
     """A source, a prompt and one step, read as `generate` does, must end as in the model itself."""
     mask = {MASK: inputs[MASK]} if MASK in inputs else {}
-    output = model(encoder_outputs=encoded, decoder_input_ids=tokens, use_cache=False, **mask)
-    if not (expected := output.logits[0, -1].float()).isfinite().all():
-        raise ExportError("The model's logits are not finite in PyTorch. Load it in float32.")
+    expected = own_logits(model, encoder_outputs=encoded, decoder_input_ids=tokens, **mask)
     if mask and source.lengths:
         padding = 0, min(_PADDING, source.lengths[-1] - inputs[MASK].shape[1])
         ours.encode({name: pad(each, padding) for name, each in inputs.items()})

@@ -31,7 +31,7 @@ class LogMel(torch.nn.Module):
         size = len(self.window)
         spectra = torch.stft(waveform, size, self.hop, window=self.window, return_complex=True)
         power = spectra[..., :-1].abs() ** 2
-        features = ((self.filters @ power).clamp(min=1e-10).log10() + 4) / 4
+        features: Tensor = ((self.filters @ power).clamp(min=1e-10).log10() + 4) / 4
         return features.maximum(features.amax() - SPAN_OF_FEATURES)
 
 
