@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Tower:
 
     kind: str
     inputs: dict[str, Tensor]
-    features: Tensor  # [count, width]
+    features: Tensor  # [count, depth, width]: embeddings, then what each early layer's result gains
     placement: Placement
 
     @staticmethod
@@ -64,13 +65,16 @@ class Features(torch.nn.Module):
     def __init__(self, tower: Tower, context: int) -> None:
         super().__init__()
         axes = len(tower.placement.offsets)
-        self.register_buffer("values", tower.features.new_zeros(context, tower.features.shape[1]))
+        self.register_buffer("values", tower.features.new_zeros(context, *tower.features.shape[1:]))
         self.register_buffer("is_feature", torch.zeros(context, dtype=torch.bool))
         self.register_buffer("positions", torch.arange(context).repeat(axes, 1) if axes else None)
 
 
 def with_features(model: Any, tower: Tower, context: int) -> Any:
-    """A copy in which features replace embeddings, and positions too if those have axes."""
+    """A copy in which features replace embeddings, and positions too if those have axes.
+
+    Deeper features, as of Qwen3-VL's DeepStack, are added to the results of the first layers.
+    """
     model = copy_sharing_tensors(model)
     features = model.placed_features = Features(tower, context)
     places: list[Tensor] = []
@@ -81,12 +85,17 @@ def with_features(model: Any, tower: Tower, context: int) -> Any:
             kwargs = kwargs | {"position_ids": features.positions[:, places[0]]}
         return args, kwargs
 
-    def replace(_: Any, tokens: Any, embeddings: Tensor) -> Tensor:
+    def place(depth: int, _: Any, given: Any, states: Tensor) -> Tensor:
         at = places[0]
-        return torch.where(features.is_feature[at][..., None], features.values[at], embeddings)
+        found = features.values[:, depth][at]
+        return torch.where(
+            features.is_feature[at][..., None], states + found if depth else found, states
+        )
 
     model.register_forward_pre_hook(look_up, with_kwargs=True)
-    model.get_input_embeddings().register_forward_hook(replace)
+    for depth in range(tower.features.shape[1]):
+        module = model.get_decoder().layers[depth - 1] if depth else model.get_input_embeddings()
+        module.register_forward_hook(partial(place, depth))
     return model
 
 
@@ -137,8 +146,14 @@ def _features(model: Any, kind: str, inputs: dict[str, Tensor]) -> Tensor:
     getter = _method(model, f"get_{kind}_features")
     if getter is None:
         raise ExportError(f"it has no get_{kind}_features")
-    found = getter(**inputs, return_dict=True).pooler_output
-    parts = [found] if isinstance(found, Tensor) else found
+    found = getter(**inputs, return_dict=True)
+    levels = found.pooler_output, *(getattr(found, "deepstack_features", None) or ())
+    return torch.stack([_joined(level) for level in levels], 1)
+
+
+def _joined(features: Any) -> Tensor:
+    """[count, width], from a tensor or from one for each picture."""
+    parts = [features] if isinstance(features, Tensor) else features
     return torch.cat([part.flatten(0, -2) for part in parts])
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from vkdelegate.api.slots import parts
 from vkdelegate.errors import Error, ExportError
 from vkdelegate.huggingface.decoder import CacheLayout, Decoder
 from vkdelegate.huggingface.media import Encoder, Marker, Tower, example_inputs, with_features
-from vkdelegate.huggingface.trial import example_tokens, is_close
+from vkdelegate.huggingface.trial import example_tokens, is_close, own_logits
 from vkdelegate.pytorch.export import trace
 
 _TOWER = re.compile("vision|visual|image|video|audio|speech")  # in the name of its configuration
@@ -33,7 +34,7 @@ def export_media(
 ) -> Media:
     """Without `inputs` it tries a picture of the usual size, and only warns if that fails."""
     towers = _TOWER.findall(" ".join(filter(vars(model.config).get, model.config.sub_configs)))
-    if (inputs is None and not towers) or (isinstance(inputs, dict) and not inputs):
+    if (inputs is None and not towers) or (isinstance(inputs, Mapping) and not inputs):
         return Media(model, {}, {})
     try:
         if slots > 1:
@@ -41,7 +42,7 @@ def export_media(
         tower = Tower.of(original, example_inputs(original, inputs))
         if (count := tower.placement.count) >= context:
             raise ExportError(f"one {tower.kind} takes {count} tokens, so `context` must be more")
-        _compare(model, original, layout, tower)
+        check_placement(model, original, layout, tower)
         return _traced(with_features(model, tower, context), tower, context)
     except MemoryError:
         raise
@@ -59,7 +60,7 @@ def export_media(
     return Media(model, {}, {})
 
 
-def _compare(model: Any, original: Any, layout: CacheLayout, tower: Tower) -> None:
+def check_placement(model: Any, original: Any, layout: CacheLayout, tower: Tower) -> None:
     """A picture within a text, read as `generate` does, must end like the model itself."""
     placement = tower.placement
     length = placement.count + 2 * _TEXT_AROUND
@@ -67,7 +68,7 @@ def _compare(model: Any, original: Any, layout: CacheLayout, tower: Tower) -> No
     tokens[tokens == placement.token] = int(not placement.token)
     tokens[0, _TEXT_AROUND:-_TEXT_AROUND] = placement.token
     own = tower.own_arguments(original, tokens)
-    expected = original(input_ids=tokens, use_cache=False, logits_to_keep=1, **own).logits[0, -1]
+    expected = own_logits(original, input_ids=tokens, logits_to_keep=1, **own)
 
     model, places = with_features(model, tower, length), placement.places(tokens[0].tolist(), 1)
     model.placed_features.values[places[0]] = tower.features
@@ -75,7 +76,7 @@ def _compare(model: Any, original: Any, layout: CacheLayout, tower: Tower) -> No
     decoder = Decoder(model, layout, length)
     for start, end in parts(0, length, layout.switch, overlaps=False):
         decoder(tokens[:, start:end], torch.tensor([start]))
-    if not is_close(model, decoder.logits, expected.float()):
+    if not is_close(model, decoder.logits, expected):
         raise ExportError(
             f"the model does more with its {tower.kind} features than to read them as tokens"
         )
