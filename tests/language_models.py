@@ -51,7 +51,8 @@ def assert_continues_like(model, loaded, prompt, count, tolerance=1e-4):
     tokens = list(prompt)
     for token in vkdelegate.generate(loaded, prompt, count):
         logits = torch.from_numpy(loaded.method("logits")())
-        assert_matches(logits, last_logits(model, tokens), tolerance)
+        assert_matches(logits, expected := last_logits(model, tokens), tolerance)
         assert token == logits.argmax()
+        assert token == expected.argmax() or tolerance > 1e-4  # halves may swap a near tie
         tokens.append(token)
     assert len(tokens) == len(prompt) + count

@@ -1,1 +1,1 @@
-"""Every decoder of transformers, tiny and seeded, through export_causal_lm."""
+"""Every generative architecture of transformers, tiny and seeded, through our exporters."""

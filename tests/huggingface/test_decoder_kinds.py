@@ -8,7 +8,9 @@ from exporting import Exported
 from language_models import assert_continues_like
 
 import vkdelegate
+from scripts.architectures.sizes import WINDOW
 from scripts.architectures.tiny import tiny_model
+from scripts.architectures.verdicts import verdict
 from vkdelegate.api import slots
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.format.dtypes import DType
@@ -44,8 +46,8 @@ def short_parts(monkeypatch):
 def test_it_continues_like_transformers(described, short_parts):
     model = with_layers(*described)
     with vkdelegate.load(vkdelegate.export_causal_lm(model, context=16)) as loaded:
-        for prompt in (TEXT[:9], TEXT[-1:]):
-            assert_continues_like(model, loaded, prompt, 2)
+        assert_continues_like(model, loaded, TEXT[: WINDOW + 3], 2)  # the prompt passes the window
+        assert_continues_like(model, loaded, TEXT[-1:], WINDOW + 2)  # and here the answer does
 
 
 @pytest.mark.whole_model
@@ -81,7 +83,14 @@ def test_parts_that_do_not_overlap():
 
 @pytest.mark.parametrize(
     ("name", "memories"),
-    [("lfm2", 2), ("mamba2", 6), ("kimi_linear", 4), ("deepseek_v3", 0), ("gemma4_unified", 0)],
+    [
+        ("lfm2", 2),
+        ("mamba2", 6),
+        ("kimi_linear", 4),
+        ("deepseek_v3", 0),
+        ("gemma4_unified", 0),
+        ("llama4_text", 0),
+    ],
 )
 def test_the_trial_finds_its_logits_with_our_operators(name, memories):
     with torch.no_grad():
@@ -101,3 +110,19 @@ def faintly_remembering():
 def test_other_memory_is_refused(make):
     with pytest.raises(vkdelegate.ExportError, match="a token reaches the next"):
         vkdelegate.export_causal_lm(make(), context=12)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "opening"),
+    [
+        ("llama", "causal", "passes the trial"),
+        ("xlnet", "causal", "refused: its layers do not go"),  # whose limit on positions is -1
+        ("speech_to_text", "speech", "passes the trial"),  # which traces it for any length
+        ("dia", "speech", "refused: it fails on a trial"),
+        ("moonshine_streaming", "speech", "refused: its encoder gives other results with a mask"),
+        ("gemma3", "pictures", "text only: the tokens of a picture"),
+    ],
+)
+@torch.no_grad()
+def test_the_survey_gives_each_kind_its_verdict(name, kind, opening):
+    assert verdict(name, kind, runs=False, layers=1).startswith(opening)

@@ -1,5 +1,7 @@
 """Decoders that see."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,12 @@ import transformers
 from harness import assert_matches
 
 import vkdelegate
-from scripts.architectures.tiny import tiny_model, tiny_picture
+from scripts.architectures.tiny import tiny_media, tiny_model
 from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.media import Placement
+from vkdelegate.huggingface.causal import tried
 from vkdelegate.huggingface.media import Tower
+from vkdelegate.huggingface.media_export import check_placement
 
 PLACEHOLDER = 299
 
@@ -27,7 +31,9 @@ def assert_sees_like(model, loaded, prompt, **inputs):
         types = {"mm_token_type_ids": (text == PLACEHOLDER).int()} if len(inputs) > 1 else {}
         expected = model(input_ids=text, use_cache=False, **inputs, **types).logits[0, -1]
         assert_matches(torch.from_numpy(loaded.method("logits")()), expected, 1e-4)
+        assert token == expected.argmax()
         tokens.append(token)
+    assert len(tokens) == len(prompt) + 2
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +76,7 @@ def test_inputs_that_do_not_suit_the_prompt_are_refused(llava):
 @torch.no_grad()
 def test_positions_with_axes_are_transformers_own():
     model = build("qwen2_vl")
-    picture = tiny_picture(model)
+    picture = tiny_media(model)
     placement = Placement.from_bytes(Tower.of(model, picture).placement.to_bytes())
     tokens = torch.tensor([[5, *[PLACEHOLDER] * 6, 6, 7, *[PLACEHOLDER] * 6, 8, 9]])
     expected, _ = model.model.get_rope_index(
@@ -81,10 +87,20 @@ def test_positions_with_axes_are_transformers_own():
     assert np.array_equal(is_feature, tokens[0] == PLACEHOLDER)
 
 
+@torch.no_grad()
+def test_deeper_features_reach_the_first_layers():
+    model = build("qwen3_vl")
+    tower = Tower.of(model, tiny_media(model))
+    assert tower.features.shape[1] == 2
+    check_placement(*tried(model, 16), tower)
+    with pytest.raises(vkdelegate.ExportError, match="does more with"):
+        check_placement(*tried(model, 16), replace(tower, features=tower.features[:, :1]))
+
+
 @pytest.mark.parametrize(
     ("name", "context", "reason"),
     [
-        ("qwen3_vl", 32, "does more with its image features"),
+        ("hunyuan_vl", 32, "does more with its image features"),
         ("gemma3", 32, "both directions"),
         ("llava", 16, "takes 16 tokens"),
     ],
@@ -92,4 +108,4 @@ def test_positions_with_axes_are_transformers_own():
 def test_pictures_that_a_cache_would_get_wrong_are_refused(name, context, reason):
     model = build(name)
     with pytest.raises(vkdelegate.ExportError, match=reason):
-        vkdelegate.export_causal_lm(model, context=context, inputs=tiny_picture(model))
+        vkdelegate.export_causal_lm(model, context=context, inputs=tiny_media(model))
