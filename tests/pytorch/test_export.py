@@ -131,6 +131,14 @@ def test_tied_weights_are_stored_once():
     assert_matches(exported, model, (ids,))
 
 
+def test_unused_weights_are_not_stored():
+    model = Wrap(lambda self, x: self.used(x), used=nn.Linear(4, 3), idle=nn.Linear(128, 128))
+    model.register_buffer("table", torch.randn(128, 128))
+    exported = export(model, X)
+    assert len(exported.data) < 128 * 128
+    assert_matches(exported, model, (X,))
+
+
 def test_constants_fold_without_enlarging_or_unpacking_weights():
     def function(self, x):
         table = (torch.arange(4, dtype=torch.float64) / 3).sin().float()

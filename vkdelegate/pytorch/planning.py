@@ -10,6 +10,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.tensor import TensorSpec, contiguous_stride_from_shape
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from vkdelegate.backend import calls
@@ -18,9 +19,13 @@ from vkdelegate.backend.symbols import SYMBOLIC, depends_on_data, example
 from vkdelegate.format.blob_checks import MAX_SIZE
 from vkdelegate.pytorch.runnable import cpu_calls
 
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
 
 def to_executorch(edge: EdgeProgramManager, uses_cpu: bool) -> Any:
     programs = list(map(edge.exported_program, edge.methods))
+    for program in programs:
+        _drop_unused_weights(program)
     row_major = uses_cpu and all(map(_can_be_row_major, programs))
     for program in programs if row_major else ():
         _store_row_major(program)
@@ -33,6 +38,17 @@ def to_executorch(edge: EdgeProgramManager, uses_cpu: bool) -> Any:
     if not uses_cpu:
         config.sym_shape_eval_pass = _Bounding()
     return edge.to_executorch(config)
+
+
+def _drop_unused_weights(program: ExportedProgram) -> None:
+    """ExecuTorch would store them at full precision, even if another method's delegate has them."""
+    signature = program.graph_signature
+    written = set(signature.buffers_to_mutate.values())
+    for spec, node in list(zip(signature.input_specs, program.graph.find_nodes(op="placeholder"))):
+        if spec.kind in _WEIGHTS and not node.users and spec.target not in written:
+            signature.input_specs.remove(spec)
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
 
 
 class _Bounding(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
