@@ -20,7 +20,7 @@ from vkdelegate.vk.device import open_device
 
 @pytest.fixture(autouse=True)
 def height(matrix_units, retune):
-    retune(least_fragment_rows=2, cores=2)
+    retune(least_fragment_rows=2, least_int4_fragment_rows=2, cores=2)
     if not suits(open_device().target, 2, Matrix(None, DType.FLOAT16)):
         pytest.skip("the device's fragments have another shape")
     return matrix_units.m

@@ -181,9 +181,10 @@ class Tuning:
     most_projection_turns: int = 4  # see ProjectionLayout
     # The same on matrix units, up to a fragment's height of rows.
     least_fragment_rows: int = 5
+    least_int4_fragment_rows: int = 3  # sooner, since arithmetic and not memory bounds those
     fragment_run: int = 8  # the chunks of a column that neighbouring invocations load
     most_fragments_across: int = 2  # whose weights are in a subgroup's registers at once
-    fragment_invocations_per_core: int = 1024
+    fragment_invocations_per_core: int = 512
 
     # Attention. The first tile that suits is taken.
     attention_tiles: tuple[AttentionTile, ...] = (

@@ -19,11 +19,13 @@ _MOST_ACROSS = 4  # that the shader spells out
 
 
 def suits(target: Target, rows: int, matrix: Matrix) -> bool:
-    features, unit = target.features, target.features.fragment
+    features, tuning, unit = target.features, target.tuning, target.features.fragment
+    is_int4 = matrix.format is DType.INT4
+    least_rows = tuning.least_int4_fragment_rows if is_int4 else tuning.least_fragment_rows
     return (
         unit is not None
         and unit.m == unit.n == 8 * features.subgroup_size // unit.k  # eight halves an invocation
-        and target.tuning.least_fragment_rows <= rows <= unit.m
+        and least_rows <= rows <= unit.m
         and matrix.format in _FORMATS
         and features.max_buffers >= _BUFFERS
     )

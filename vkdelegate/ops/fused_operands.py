@@ -167,7 +167,7 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
         return None
     half, is_held = multiplies_in_half(builder, a, b), matrix.codes.storage.place is Place.WEIGHT
     is_batch = half and is_held and batched_projection.suits(builder.target, count, matrix)
-    norm = _normalized(builder, origins, a) if count <= MOST_ROWS else None
+    norm = _normalized(builder, origins, a) if count <= MOST_ROWS and not is_batch else None
     if not (norm or source or is_batch):
         return None
 
