@@ -98,7 +98,7 @@ def measure_filters(count: int, candidates: list[int], profile: bool) -> list[re
             calls = [[_head_output(count, wanted)] for _ in range(_IMAGES)]
             for call in calls:
                 np.testing.assert_array_equal(model(*call), module(*call), name, strict=True)
-            rows.append(_timed({"name": name}, model, module, calls, profile))
+            rows.append(_timed({"name": name, "error": 0.0}, model, module, calls, profile))
     return rows
 
 

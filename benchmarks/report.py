@@ -6,7 +6,7 @@ python -m benchmarks.report
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -16,12 +16,14 @@ from benchmarks.results import Row
 DOCS = Path(__file__).parents[1] / "docs"
 SERIES = {
     "ms": "vkdelegate",
+    "cuda_eager_ms": "Eager CUDA",
     "cuda_graph_ms": "CUDA graph",
     "cuda_compiled_ms": "Compiled CUDA",
     "ncnn_ms": "ncnn Vulkan",
 }
 _RATES = {"decode": "Decode", "late_decode": "Decode after 8,192", "prompt": "Prompt of 8,192"}
 _COLOURS = {"ms": "#d9480f", "cuda_compiled_ms": "#364fc7", "cuda_graph_ms": "#91a7ff"}
+_UNMEASURED = "`results.json` has no run of this benchmark.\n"
 _WIDTH, _LEFT, _BAR, _GAP = 720, 150, 12, 8
 
 
@@ -47,7 +49,7 @@ def _times(rows: list[Row], with_precision: bool = True) -> str:
         found = {"Workload": row["name"], "Error": f"{row['error']:.0e}"} | times_of(row)
         if with_precision and "precision" in row:
             found["Precision"] = row["precision"]
-        if "cuda_graph_ms" in row:
+        if any("cuda" in key for key in row):
             found["Ratio"] = f"{over_cuda(row):.2f}"
         for key, unit in (("flops", "TFLOP/s"), ("moved_bytes", "TB/s")):
             if row.get(key):
@@ -72,6 +74,32 @@ def _rates(rows: list[Row]) -> str:
     return _table(map(cells, rows), ("Shape", *_RATES.values(), "Sampled", "Error"))
 
 
+def _conversations(rows: list[Row]) -> str:
+    def cells(row: Row) -> dict[str, str]:
+        rates = {key.capitalize(): f"{row[key]:,.0f}" for key in ("alone", "together", "sampled")}
+        gain = f"{row['together'] / row['alone']:.1f}"
+        return {"Shape": row["name"], "Gain": gain, "Error": f"{row['error']:.0e}"} | rates
+
+    return _table(map(cells, rows), ("Shape", "Alone", "Together", "Gain", "Sampled", "Error"))
+
+
+def _speech(rows: list[Row]) -> str:
+    (row,) = rows
+    sides = {"vkdelegate": row["vkdelegate"], "CUDA graph": row["cuda_graph"]}
+    lines = {
+        "front_end_ms": ("Log-mel features, ms", ".2f"),
+        "encode_ms": ("Encoder, ms", ".2f"),
+        "decode": ("Decoding, tokens a second", ",.0f"),
+        "sampled": ("The same, sampled", ",.0f"),
+    }
+    cells = (
+        {row["name"]: what}
+        | {name: f"{each[key]:{form}}" for name, each in sides.items() if key in each}
+        for key, (what, form) in lines.items()
+    )
+    return _table(cells, (row["name"], *sides))
+
+
 def _loading(rows: list[Row]) -> str:
     figures = {key: value for row in rows for key, value in row.items()}
     lines = {
@@ -84,6 +112,16 @@ def _loading(rows: list[Row]) -> str:
     }
     cells = ({"What": what, "Time": time.format(**figures)} for what, time in lines.items())
     return _table(cells, ("What", "Time"))
+
+
+_TABLES: dict[str, Callable[[list[Row]], str]] = {
+    "language": _rates,
+    "conversations": _conversations,
+    "speech": _speech,
+    "diffusion": _times,
+    "spectra": _times,
+    "detection": _times,
+}
 
 
 def kinds_of_model(figures: dict[str, list[Row]]) -> list[Row]:
@@ -104,10 +142,10 @@ def page(text: str, figures: dict[str, list[Row]]) -> str:
         "models": _times(kinds, with_precision=False) + summary,
         "others": _times([row for row in others if row not in kernels]),
         "kernels": _times(kernels + figures["mxfp4"]),
-        "language": _rates(figures["language"]),
-        "diffusion": _times(figures["diffusion"]),
         "loading": _loading(figures["workloads"]),
     }
+    for section, table in _TABLES.items():
+        parts[section] = table(figures[section]) if section in figures else _UNMEASURED
     return re.sub(
         r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: m[1] + parts[m[2]] + m[3], text
     )

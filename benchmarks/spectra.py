@@ -58,7 +58,7 @@ def measure(name: str, module: torch.nn.Module, x: torch.Tensor) -> results.Row:
         row["ms"] = median_milliseconds(lambda: model(resident))
     if torch.cuda.is_available():
         module, x = module.cuda(), x.cuda()
-        row["cuda_ms"] = _to_completion(lambda: module(x))
+        row["cuda_eager_ms"] = _to_completion(lambda: module(x))
         row["cuda_graph_ms"] = _to_completion(peers.as_cuda_graph(lambda: module(x)))
     print(row, flush=True)
     return row
