@@ -16,7 +16,7 @@ from vkdelegate.api.slots import part_lengths, parts
 from vkdelegate.cli import main
 from vkdelegate.compiler.compiler import Compiler, Input
 from vkdelegate.format import native_layout
-from vkdelegate.format.executable import BufferKind
+from vkdelegate.format.executable import BufferKind, Port
 from vkdelegate.format.pte_reader import read_program
 from vkdelegate.format.source import Source
 from vkdelegate.format.target import Target
@@ -83,7 +83,7 @@ def assert_spells(tape, executable, library, rung):
     for ports in (executable.inputs, executable.outputs):
         for port in each_of(ports):
             assert word() == 0
-            assert (word(), tuple(wide() for _ in range(word())), word(), wide()) == port
+            assert Port(word(), tuple(wide() for _ in range(word())), word(), wide()) == port
     for messages in (executable.faults, executable.overflows):
         assert [library["messages"][word()] for _ in range(word())] == messages
     for stages in each_of(executable.submissions):

@@ -106,8 +106,9 @@ def test_matrices_of_any_scale():
 
 
 def flawed():
+    """Powers of two keep them singular whether rows or columns are eliminated."""
     a = positive(5, 3)
-    a[1], a[2, :, 1], a[3] = 1, 0, torch.tensor([[1.0, 2, 3], [2, 4, 6], [1, 0, 1]])
+    a[1], a[2, :, 1], a[3] = 1, 0, torch.tensor([[1.0, 2, 4], [2, 4, 8], [1, 0, 2]])
     return a
 
 
