@@ -29,7 +29,8 @@ def _blocks(builder: Builder, z: Tensor) -> Tensor:
     problem = f"the GPU takes complex matrices up to {most}x{most}"
     require(z.rank >= 2 and max(z.shape[-2:]) <= most, problem)
     real, imaginary = z.parts
-    turned = joined(builder, *apply(builder, "aten.neg", [imaginary]), real)
+    (negated,) = apply(builder, "aten.neg", [imaginary])
+    turned = joined(builder, negated, real)
     (both,) = apply(builder, "aten.cat", ((z.unsqueeze(-1), turned.unsqueeze(-1)), -1))
     return _real_rows(builder, builder.reshape(both, (*z.shape[:-1], 2 * z.shape[-1])))
 

@@ -31,7 +31,7 @@ _NO_GRAD = "wrap_with_set_grad_enabled"
 _CLASSES = "vkdelegate_module_classes"
 _MODULES = "nn_module_stack"
 _PLACE = (_MODULES, "stack_trace", "source_fn_stack", "custom")
-_NUMBER_TYPES = {
+_NUMBER_TYPES: dict[type, torch.dtype] = {
     bool: torch.bool,
     torch.SymBool: torch.bool,
     int: torch.int64,
