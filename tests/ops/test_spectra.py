@@ -48,3 +48,8 @@ def test_every_length_can_be_lowered():
 def test_overlapping_frames_add_up(size, step):
     frames = rand(2, 31, 3).unfold(1, size, step).clone()
     check(lambda x: torch.ops.aten.unfold_backward(x, (2, 31, 3), 1, size, step), frames)
+
+
+def test_few_points_for_each_invocation(retune):
+    retune(fft_points_per_invocation=4)
+    check(lambda x, y: (torch.fft.rfft(x).abs(), torch.fft.fft(y).abs()), rand(2, 182), rand(3, 64))

@@ -132,6 +132,7 @@ _MALI = replace(
     most_held_quads=4,
     quads_when_crowded=4,
     depthwise_strip=2,
+    fft_points_per_invocation=4,  # with more, passes of radix 7 and above spill
     work_per_core_and_submission=0.25e9,  # a small core makes 40 GFLOP/s at best
 )
 
