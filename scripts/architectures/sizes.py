@@ -106,6 +106,7 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "moonshine_streaming": _HEADS,
     "moshi": {"audio_vocab_size": 16},
     "muse_spark_audio": {"num_hidden_layers": 4, "hidden_sizes": (8, 8, 8, 8)},
+    "ovis2": {"visual_indicator_token_ids": [2, 3, 4, 5, 6]},
     "ovis2_5_vision": {"window_size": 16},
     "qwen2_5_omni_vision_encoder": {"window_size": 16},
     "qwen2_5_vl_vision": {"window_size": 16, "fullatt_block_indexes": [1]},

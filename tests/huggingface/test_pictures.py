@@ -101,6 +101,7 @@ def test_deeper_features_reach_the_first_layers():
     ("name", "context", "reason"),
     [
         ("hunyuan_vl", 32, "does more with its image features"),
+        ("ovis2", 32, "does more with its image features"),
         ("gemma3", 32, "both directions"),
         ("llava", 16, "takes 16 tokens"),
     ],

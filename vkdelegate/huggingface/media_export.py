@@ -62,11 +62,12 @@ def export_media(
 
 def check_placement(model: Any, original: Any, layout: CacheLayout, tower: Tower) -> None:
     """A picture within a text, read as `generate` does, must end like the model itself."""
-    placement = tower.placement
-    length = placement.count + 2 * _TEXT_AROUND
-    tokens = example_tokens(model, length)
-    tokens[tokens == placement.token] = int(not placement.token)
-    tokens[0, _TEXT_AROUND:-_TEXT_AROUND] = placement.token
+    placement, markers = tower.placement, _markers(model.config)
+    around = example_tokens(model, 2 * _TEXT_AROUND)[0]
+    around[around == placement.token] = int(not placement.token)
+    before, after = around.view(2, -1).tolist()
+    tokens = torch.tensor([[*before, *[placement.token] * placement.count, *markers, *after]])
+    length = tokens.shape[1]
     own = tower.own_arguments(original, tokens)
     expected = own_logits(original, input_ids=tokens, logits_to_keep=1, **own)
 
@@ -80,6 +81,13 @@ def check_placement(model: Any, original: Any, layout: CacheLayout, tower: Tower
         raise ExportError(
             f"the model does more with its {tower.kind} features than to read them as tokens"
         )
+
+
+def _markers(config: Any) -> list[int]:
+    """Tokens that a processor puts around a picture. Ovis2 embeds them by its tower too."""
+    lists = (value for name, value in vars(config).items() if name.endswith("_token_ids"))
+    vocabulary = range(config.get_text_config().vocab_size)
+    return [token for tokens in lists for token in tokens or () if token in vocabulary]
 
 
 def _traced(model: Any, tower: Tower, context: int) -> Media:
