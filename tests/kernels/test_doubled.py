@@ -24,15 +24,16 @@ def test_it_is_four_convolutions(half):
     assert convolutions(check(layer, rand(2, 16, 5, 7), half=half)) == 4
 
 
-def test_a_single_row_by_size_with_another_reader(baseline, retune):
+def test_a_single_row_by_size_with_another_reader_and_huge_taps(baseline, retune):
     retune(least_doubled_products=0)
-    weight = rand(3, 8, 3, 3)
+    weight = rand(3, 8, 3, 3) * 3e3
+    weight[1] = 6e4  # their sums are beyond float16
 
     def layer(x):
         large = F.interpolate(x, size=(2, 6))
         return F.conv2d(large, weight, padding=1), large
 
-    assert convolutions(check(layer, rand(1, 8, 1, 3))) == 4
+    assert convolutions(check(layer, rand(1, 8, 1, 3) / 100, half=True)) == 4
 
 
 def test_other_scales_paddings_and_views_are_convolved_as_they_are():

@@ -32,3 +32,9 @@ def test_nan_stays_under_its_taps():
 @pytest.mark.parametrize("layer", [nn.Conv2d(8, 8, 3, dilation=2), nn.ConvTranspose2d(8, 8, 3)])
 def test_other_windows_are_direct(layer):
     assert is_direct(check(layer, rand(1, 8, 6, 8)))
+
+
+def test_taps_whose_sum_is_beyond_half():
+    weight = (rand(4, 8, 3, 3) * 3e3).half()
+    weight[1] = 6e4
+    assert not is_direct(check(lambda x: torch.conv2d(x, weight), (rand(1, 8, 6, 8) / 100).half()))

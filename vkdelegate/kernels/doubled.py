@@ -19,6 +19,7 @@ from vkdelegate.ir.expr import Expr, Shape, call, positions, where
 from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.kernels import gemm
 from vkdelegate.kernels.operands import dense_with_aligned_rows, multiplies_in_half, room_for
+from vkdelegate.kernels.summed_taps import headroom, restored, shrunk
 from vkdelegate.kernels.window import Window
 
 _ONES = (1, 1)
@@ -40,15 +41,19 @@ def convolve(builder: Builder, small: Tensor, weight: Tensor, bias: Tensor | Non
     half = multiplies_in_half(builder, small, weight)
     image = dense_with_aligned_rows(builder, small.move(1, -1), 8, half).unsqueeze(3)
     blocks = builder.empty((batch, height, 2, width, 2, outputs), small.dtype)
+    divisors = headroom(builder, weight)
     for y, x in product(range(2), repeat=2):
-        filters = builder.prepacked(_summed_filters, weight, (y, x))
+        filters = builder.prepacked(_summed_filters, weight, divisors, (y, x))
         window = Window((2, 2), _ONES, (1 - y, 1 - x), _ONES)
         sums: Expr = gemm.convolve(builder, image, filters.unsqueeze(0), (height, width), window)
+        sums = restored(sums, divisors)
         builder.write(blocks.select(4, x).select(2, y), sums if bias is None else sums + bias)
     return builder.reshape(blocks, (batch, 2 * height, 2 * width, outputs)).move(-1, 1)
 
 
-def _summed_filters(builder: Builder, weight: Tensor, place: Shape) -> Tensor:
+def _summed_filters(
+    builder: Builder, weight: Tensor, divisors: Tensor | None, place: Shape
+) -> Tensor:
     """[out, 2, 2, in] for this place in a block."""
     shape = weight.shape[0], 2, 2, weight.shape[1]
     _, row, column, _ = positions(shape)
@@ -59,5 +64,6 @@ def _summed_filters(builder: Builder, weight: Tensor, place: Shape) -> Tensor:
         return where(meets, weight.narrow(2, y, 1).narrow(3, x, 1).move(1, -1), 0.0)
 
     result = room_for(builder, weight, shape, half=False)
-    builder.write(result, reduce(add, (share(*tap) for tap in product(range(3), repeat=2))))
+    sums = reduce(add, (share(*tap) for tap in product(range(3), repeat=2)))
+    builder.write(result, shrunk(sums, divisors, 3))
     return result

@@ -21,6 +21,7 @@ from vkdelegate.ir.expr import Expr, Shape, call, clamp, positions, where
 from vkdelegate.ir.tensor import Place, Tensor, ceil_div
 from vkdelegate.kernels import gemm
 from vkdelegate.kernels.operands import room_for
+from vkdelegate.kernels.summed_taps import headroom, restored, shrunk
 from vkdelegate.kernels.window import Window
 
 
@@ -48,7 +49,9 @@ def convolve(builder: Builder, x: Tensor, filters: Tensor, size: Shape, window: 
     blocks = _transformed_image(builder, x, (down, across), window.padding)
     sums = builder.empty((4, 4, batch * down * across, outputs), DType.FLOAT32)
     rows = builder.reshape(blocks, (*sums.shape[:3], channels))
-    gemm.multiply(builder, rows, builder.prepacked(_transformed_filters, filters).transpose(), sums)
+    divisors = headroom(builder, filters)
+    columns = builder.prepacked(_transformed_filters, filters, divisors).transpose()
+    gemm.multiply(builder, rows, columns, sums)
 
     shape = batch, down, 2, across, 2, outputs
     by_block = builder.reshape(sums, (4, 4, batch, down, across, outputs)).permute(
@@ -63,7 +66,7 @@ def convolve(builder: Builder, x: Tensor, filters: Tensor, size: Shape, window: 
         combined([by_block.narrow(2, i, 2).narrow(4, j, 2) for j in range(3)], x_in_block)
         for i in range(3)
     ]
-    result = builder.compute(combined(lines, y), DType.FLOAT32, order=range(6))
+    result = builder.compute(restored(combined(lines, y), divisors), DType.FLOAT32, order=range(6))
     whole = builder.reshape(result, (batch, 2 * down, 2 * across, outputs))
     return whole.narrow(1, 0, size[0]).narrow(2, 0, size[1])
 
@@ -87,7 +90,7 @@ def _transformed_image(builder: Builder, x: Tensor, blocks: Shape, padding: Shap
     return builder.compute(value, DType.FLOAT32, order=range(6))
 
 
-def _transformed_filters(builder: Builder, filters: Tensor) -> Tensor:
+def _transformed_filters(builder: Builder, filters: Tensor, divisors: Tensor | None) -> Tensor:
     """[4, 4, out, in]"""
     i, j, _, _ = positions((4, 4, filters.shape[0], filters.shape[3]))
 
@@ -100,5 +103,5 @@ def _transformed_filters(builder: Builder, filters: Tensor) -> Tensor:
         for y, x in product(range(3), repeat=2)
     ]
     result = room_for(builder, filters, terms[0].shape, half=False)
-    builder.write(result, reduce(add, terms))
+    builder.write(result, shrunk(reduce(add, terms), divisors, 1))
     return result
