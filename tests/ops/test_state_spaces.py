@@ -40,9 +40,17 @@ def test_each_kind_of_decay(kind, corrects, tokens, width, level):
 
 def test_a_long_text_takes_several_launches():
     given, _, state, start = operands("head", 1030, 8)
-    state, start, given = state[:2], start[:2], [each[:2] for each in given]
+    state = state.bfloat16()  # which must not round what one launch hands to the next
     kernels = check(lambda *given: recur(*given[:4], None, None, *given[4:]), *given, state, start)
     assert sum(kernel.startswith("recurrence") for kernel in kernels) == 3
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(9, 5), (1, 30)])
+def test_tokens_or_states_beyond_a_binding(tokens, rows, restrict):
+    restrict(max_binding_bytes=8192)
+    given, rate, state, start = operands("rate", tokens, 6, rows=rows)
+    kernels = check(lambda *given: recur(*given[:4], rate, None, *given[4:]), *given, state, start)
+    assert sum(kernel.startswith("recurrence") for kernel in kernels) > 1
 
 
 def test_the_widest_state_in_half_precision(level):

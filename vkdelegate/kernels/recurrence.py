@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from enum import IntEnum
 from itertools import accumulate
 from math import prod
 
 from vkdelegate.format.dtypes import DType
-from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.builder import Builder, halves
 from vkdelegate.ir.chain import sink_into
-from vkdelegate.ir.expr import Expr, Position, Shape, call, where
+from vkdelegate.ir.expr import Expr, Shape, call, where
 from vkdelegate.ir.push_constants import pushed
 from vkdelegate.ir.step import Step
 from vkdelegate.ir.tensor import BINDING_ALIGNMENT, Tensor, ceil_div, round_up
@@ -49,12 +50,18 @@ def recur(
         kind, decay = _Decay.BY_RATE, step
     else:
         kind, decay = _Decay.BY_COLUMN if step.shape[3] > 1 else _Decay.BY_HEAD, call("exp", step)
-    first = start.unsqueeze(1).unsqueeze(2).unsqueeze(3)
-    position = where(first < 0, first, first + Position(count, 1, 4))
     parts = {"QUERIES": query, "KEYS": key, "DECAYS": decay, "VALUES": value}
-    parts |= {"POSITION": position} | ({} if strength is None else {"STRENGTHS": strength})
+    parts |= {} if strength is None else {"STRENGTHS": strength}
     padded = {"QUERIES", "KEYS"} | ({"DECAYS"} if kind is _Decay.BY_COLUMN else set())
     records, starts = _records(builder, parts, padded, (batches, count))
+
+    bindable = builder.features.max_binding_bytes // DType.FLOAT32.byte_size(records.shape[2])
+    most_tokens = min(max(bindable, 1), _MOST_TOKENS)
+    # Launches hand on a copy, since the state itself may be narrower, or have to stay as it is.
+    is_cut, first, carried = count > most_tokens, start.unflatten(0, (batches, 1, 1, 1)), state
+    if is_cut:
+        carried = builder.compute(where(first > 0, state, 0.0), DType.FLOAT32, order=range(4))
+    builder.write(records.select(2, starts["POSITION"]), 1.0 if is_cut else start.unsqueeze(1))
 
     quads, wanted = ceil_div(width, 4), max(builder.tuning.most_held_quads // _HELD_ARRAYS, 1)
     constants = team_constants(builder.features, power_of_two_above(ceil_div(quads, wanted)))
@@ -62,25 +69,37 @@ def recur(
     constants |= {"HEADS_PER_KEY": heads // key.shape[2], "CORRECTS": strength is not None}
     constants |= {"HELD": ceil_div(quads, constants["TEAM_SIZE"]), "DECAY": kind}
     constants |= {name: at for name, at in starts.items() if at}
-    rates = None if rate is None else builder.source(rate, state.shape, 3, reserved=3)
     result = builder.empty(value.shape, DType.FLOAT32)
-    for done in range(0, count, _MOST_TOKENS):
-        length = min(count - done, _MOST_TOKENS)
-        builder.add(
-            Step(
+    for done in range(0, count, most_tokens):
+        span = 1, done, min(count - done, most_tokens)
+        whole = records.narrow(*span), carried, result.narrow(*span)
+        for tokens, held, target in _by_batch(builder, *whole):
+            launch = Step(
                 with_subgroups("recurrence", builder.features),
-                team_groups(constants, batches * heads * rows),
+                team_groups(constants, held.numel // width),
                 constants,
-                pushed(batches=batches, count=length, batch_stride=records.strides[0]),
-                inputs={"tokens": records.narrow(1, done, length)},
-                outputs={"state": state},
-                source=rates,
-                sink=sink_into(result.narrow(1, done, length).unsqueeze(4), 4),
+                pushed(batches=held.shape[0], count=span[2], batch_stride=records.strides[0]),
+                inputs={"tokens": tokens},
+                outputs={"state": held},
+                source=None if rate is None else builder.source(rate, held.shape, 3, reserved=3),
+                sink=sink_into(target.unsqueeze(4), 4),
                 variant=kind.name.lower().replace("_", " "),
-                flops=8 * length * state.numel,
+                flops=8 * span[2] * held.numel,
             )
-        )
+            builder.add(launch)
+    if is_cut:
+        builder.write(state, where(first < 0, state, carried))
     return result
+
+
+def _by_batch(builder: Builder, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cuts them along their first dimension until each fits a binding."""
+    batches = tensors[0].shape[0]
+    if batches == 1 or builder.fits(*tensors):
+        yield tensors
+        return
+    for span in halves(batches):
+        yield from _by_batch(builder, *(each.narrow(0, *span) for each in tensors))
 
 
 def _records(
@@ -89,17 +108,19 @@ def _records(
     """All that a token brings side by side, so that it takes one binding; and where each starts.
 
     Parts are [batch, token, head, width]. Zeros fill up the last quad of a `padded` one's heads.
+    Room for the POSITION comes last, and is left to the caller.
     """
     shapes = {
         name: (part.shape[2], round_up(part.shape[3], 4 if name in padded else 1))
         for name, part in parts.items()
     }
     # Parts that share no binding's window are written in one stage.
-    sizes = (round_up(prod(shape), BINDING_ALIGNMENT // 4) for shape in shapes.values())
-    *starts, size = accumulate(sizes, initial=0)
-    records = builder.empty((*tokens, size), DType.FLOAT32)
+    unit = BINDING_ALIGNMENT // 4
+    sizes = (round_up(prod(shape), unit) for shape in shapes.values())
+    *starts, end = accumulate(sizes, initial=0)
+    records = builder.empty((*tokens, end + unit), DType.FLOAT32)
     for part, shape, start in zip(parts.values(), shapes.values(), starts, strict=True):
         target, width = records.narrow(2, start, prod(shape)).unflatten(2, shape), part.shape[3]
         builder.write(target.narrow(3, 0, width), part)
         builder.write(target.narrow(3, width, shape[1] - width), 0.0)
-    return records, dict(zip(parts, starts, strict=True))
+    return records, dict(zip(parts, starts, strict=True)) | {"POSITION": end}
