@@ -12,6 +12,7 @@ from vkdelegate.check.cases.quantized import quantized_linear
 from vkdelegate.check.replay import results_of
 from vkdelegate.check.sketch import Sketch
 from vkdelegate.format.dtypes import DType
+from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels.batched_projection import suits
 from vkdelegate.kernels.projection import Matrix
 from vkdelegate.runtime.weights import Weights
@@ -21,7 +22,9 @@ from vkdelegate.vk.device import open_device
 @pytest.fixture(autouse=True)
 def height(matrix_units, retune):
     retune(least_fragment_rows=2, least_int4_fragment_rows=2, cores=2)
-    if not suits(open_device().target, 2, Matrix(None, DType.FLOAT16)):
+    if not suits(
+        open_device().target, 2, Matrix(Tensor.allocate(DType.FLOAT16, (8, 8)), DType.FLOAT16)
+    ):
         pytest.skip("the device's fragments have another shape")
     return matrix_units.m
 
@@ -62,3 +65,18 @@ def test_rows_that_overflow_half_are_reported_and_a_nan_keeps_to_its_row():
     x[1, 70] = 1e5
     with pytest.raises(vkdelegate.InputError, match="float16"):
         delegate.run([x])
+
+
+@pytest.mark.parametrize(("outputs", "depth"), [(600, 16), (40, 256), (2, 1024)])
+def test_what_it_cannot_bind_is_left_to_the_tiled_product(outputs, depth, restrict):
+    restrict(max_binding_bytes=8192)
+    weight = rand(outputs, depth)
+    check(lambda x: F.linear(x, weight), rand(8, depth), half=True)
+
+
+def test_subgroups_leave_room_in_shared_memory(retune):
+    """The validation layer is what would object."""
+    retune(fragment_run=4, most_fragments_across=4, fragment_invocations_per_core=1 << 16)
+    weight = rand(64, 1024)
+    kernels = check(lambda x: F.linear(x, weight), rand(8, 1024), half=True)
+    assert products(kernels) == ["projection_cooperative float16"]

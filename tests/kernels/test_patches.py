@@ -50,3 +50,9 @@ def test_weights_may_be_inputs_and_nan_stays_under_its_taps():
 
 def test_strided_convolutions_are_plain_products():
     assert not launches(nn.Conv2d(16, 8, 3, stride=(1, 2)), rand(1, 16, 9, 9))
+
+
+def test_filters_beyond_a_binding_are_plain_products(restrict):
+    restrict(max_binding_bytes=4096)
+    image, weight = rand(1, 16, 4, 4), rand(1, 16, 3, 3)
+    assert not launches(lambda x, w: torch.conv2d(x, w.expand(16, -1, -1, -1)), image, weight)

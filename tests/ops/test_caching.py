@@ -111,3 +111,15 @@ def test_an_empty_encoders_cache_is_an_error():
     for length in (0, 10):
         with pytest.raises(vkdelegate.InputError, match="encoder has not run"):
             delegate.run([to_array(each) for each in (*given[:2], torch.tensor([length]))])
+
+
+def test_queries_beyond_a_binding_go_in_parts(restrict):
+    restrict(max_binding_bytes=8192)
+    query, key, cache = rand(1, 16, 21, 16), rand(1, 1, 21, 16), rand(1, 1, 2, 30, 16)
+
+    def both(query, key, cache, start):
+        return attend(query, key, -key, cache, start, 0.3, 9), cross_attend(
+            query, cache, start, 0.3
+        )
+
+    check(both, query, key, cache, torch.tensor([5]))

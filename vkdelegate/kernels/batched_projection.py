@@ -16,9 +16,11 @@ from vkdelegate.kernels.projection import Matrix, chunk_length
 _FORMATS = (DType.FLOAT16, DType.INT8, DType.UINT8, DType.INT4)
 _BUFFERS = 5  # the rows, the weights, their scales, the result and the flag for an overflow
 _MOST_ACROSS = 4  # that the shader spells out
+_TABLE_BYTES = 64  # of shared memory, which glsl/packed/chunks.glsl declares for every format
 
 
 def suits(target: Target, rows: int, matrix: Matrix) -> bool:
+    """Only the weights are ever cut, so the rows and the result must each fit a binding."""
     features, tuning, unit = target.features, target.tuning, target.features.fragment
     is_int4 = matrix.format is DType.INT4
     least_rows = tuning.least_int4_fragment_rows if is_int4 else tuning.least_fragment_rows
@@ -28,6 +30,7 @@ def suits(target: Target, rows: int, matrix: Matrix) -> bool:
         and least_rows <= rows <= unit.m
         and matrix.format in _FORMATS
         and features.max_buffers >= _BUFFERS
+        and DType.FLOAT32.byte_size(rows * max(matrix.codes.shape)) <= features.max_binding_bytes
     )
 
 
@@ -64,7 +67,7 @@ def _layout(target: Target, matrix: Matrix, rows: int) -> tuple[dict[str, int], 
     groups = ceil_div(fragments, across)
     area = VECTOR_BYTES * unit.m * max(run | 1, across * unit.n // 4)
     subgroups = min(
-        features.max_shared_bytes // area,
+        (features.max_shared_bytes - _TABLE_BYTES) // area,
         features.max_invocations // size,
         max(tuning.fragment_invocations_per_core * tuning.cores // (groups * size), 2),
         power_of_two_above(ceil_div(matrix.depth, run * chunk_length(matrix.format))),

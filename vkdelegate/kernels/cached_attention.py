@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 from vkdelegate.format.dtypes import DType
-from vkdelegate.ir.builder import Builder
+from vkdelegate.ir.builder import Builder, halves
 from vkdelegate.ir.chain import sink_into
 from vkdelegate.ir.expr import Expr, Position, call, cast, positions, where
 from vkdelegate.ir.push_constants import pushed
@@ -44,6 +45,10 @@ def attend(
 def read(builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns: int) -> Tensor:
     """Attends to the dense `cache` as it is. The result has the values' first `columns`."""
     query = _widened(builder, query, cache.shape[4])
+    is_large = DType.FLOAT32.byte_size(query.numel) > builder.features.max_binding_bytes
+    if is_large and query.shape[2] > 1:
+        return _read_in_halves(builder, query, cache, use, columns)
+    query = query if builder.fits(query) else builder.copy(query)
     if query.shape[2] >= builder.tuning.least_tiled_queries:
         keys, values = cache.select(2, 0), cache.select(2, 1)
         result = flash_attention(
@@ -60,6 +65,19 @@ def read(builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns:
         if result is not None:
             return result.transpose(1, 2).narrow(3, 0, columns)
     return _by_rows(builder, query, [], cache, use).narrow(3, 0, columns)
+
+
+def _read_in_halves(
+    builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns: int
+) -> Tensor:
+    batches, heads, queries, _ = query.shape
+    result = builder.empty((batches, queries, heads, columns), DType.FLOAT32)
+    for start, length in halves(queries):
+        later = replace(use, keys=where(use.keys > 0, use.keys + start, 0))
+        own = query.narrow(2, start, length)
+        part = read(builder, own, cache, later if use.is_causal else use, columns)
+        builder.write(result.narrow(1, start, length), part)
+    return result
 
 
 def _widened(builder: Builder, tensor: Tensor, width: int) -> Tensor:

@@ -45,7 +45,7 @@ def convolve(
     """[batch, *image, in] by [out, *taps, in] in float16, or None if a plain product is faster."""
     layer = Layer((x.shape[0], *size), x.shape[-1], weight.shape[0], window)
     choice = _choose(layer, builder.target)
-    if choice is None or not builder.fits(weight):
+    if choice is None:
         return None
     tile, splits = choice
     x = dense_with_aligned_rows(builder, x, 8, True)
@@ -109,11 +109,12 @@ def _choose(layer: Layer, target: Target) -> tuple[ProductTile, int] | None:
     is_plain = len(window.size) > 1 and max(window.stride[-2:] + window.dilation[-2:]) == 1
     if not is_plain or window.transposed or prod(window.size[-2:]) == 1:
         return None
-    options = dict(_options(layer, target))
-    if not options:
+    depth, options = prod(window.size) * layer.channels, dict(_options(layer, target))
+    filter_bytes = DType.FLOAT16.byte_size(layer.filters * depth)
+    if not options or filter_bytes > target.features.max_binding_bytes:
         return None
     best = min(options, key=options.__getitem__)
-    product = tiles.Problem(1, pixels, layer.filters, prod(window.size) * layer.channels, True)
+    product = tiles.Problem(1, pixels, layer.filters, depth, True)
     rival = tiles.estimate(product, tiles.choose(product, target, True, False), target, True)
     return best if options[best] < rival else None
 

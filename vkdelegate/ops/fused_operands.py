@@ -163,7 +163,7 @@ def product_from_origins(builder: Builder, a: Tensor, b: Tensor, origins: Origin
     matrix, factors = as_matrix(builder, source) if source else (None, None)
     if not source and weights.has_aligned_rows(chunk_length(weights.storage.dtype)):
         matrix = Matrix(weights, weights.storage.dtype)
-    if matrix is None:
+    if matrix is None or not all(part.fits(builder) for part, _ in matrix.pieces(builder, b)):
         return None
     half, is_held = multiplies_in_half(builder, a, b), matrix.codes.storage.place is Place.WEIGHT
     is_batch = half and is_held and batched_projection.suits(builder.target, count, matrix)
