@@ -19,6 +19,7 @@ from vkdelegate.kernels.launch import (
     power_of_two_below,
     with_subgroups,
 )
+from vkdelegate.kernels.operands import with_aligned_rows
 
 WIDEST_HEAD = 512
 _MOST_HELD = 8  # the shader needs as many teams
@@ -82,12 +83,7 @@ def _read_in_halves(
 
 def _widened(builder: Builder, tensor: Tensor, width: int) -> Tensor:
     """With zeros in the further columns."""
-    *outer, own = tensor.shape
-    if own == width:
-        return tensor
-    *indices, column = positions((*outer, width))
-    inside = builder.take(tensor, [*indices, call("minimum", column, own - 1)])
-    return builder.compute(where(column < own, inside, 0.0), DType.FLOAT32, order=range(4))
+    return tensor if tensor.shape[3] == width else with_aligned_rows(builder, tensor, width, False)
 
 
 def _by_rows(

@@ -24,9 +24,9 @@ def headroom(builder: Builder, filters: Tensor) -> Tensor | None:
 
 def shrunk(sums: Expr, divisors: Tensor | None, inner: int) -> Expr:
     """`inner` dimensions of `sums` follow that of the filters."""
-    return (
-        sums if divisors is None else sums / divisors.unflatten(0, (divisors.numel, *[1] * inner))
-    )
+    if divisors is None:
+        return sums
+    return sums / divisors.unflatten(0, (divisors.numel, *[1] * inner))
 
 
 def restored(results: Expr, divisors: Tensor | None) -> Expr:
