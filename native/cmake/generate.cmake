@@ -1,6 +1,8 @@
 # Has flatc write the readers of our files and of ExecuTorch's, into `generated`.
-find_program(VKDELEGATE_FLATC flatc REQUIRED NO_CMAKE_FIND_ROOT_PATH)
 find_path(VKDELEGATE_FLATBUFFERS_HEADERS flatbuffers/flatbuffers.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
+# It must be of the headers' release. ExecuTorch's wheel puts another on the PATH.
+find_program(VKDELEGATE_FLATC flatc HINTS ${VKDELEGATE_FLATBUFFERS_HEADERS}/../bin REQUIRED
+  NO_CMAKE_FIND_ROOT_PATH)
 find_path(VKDELEGATE_VULKAN_HEADERS vulkan/vulkan_core.h REQUIRED NO_CMAKE_FIND_ROOT_PATH)
 find_path(VKDELEGATE_EXECUTORCH schema/program.fbs REQUIRED NO_CMAKE_FIND_ROOT_PATH
   DOC "ExecuTorch's Python package, or its sources")
