@@ -2,6 +2,7 @@
 #include "format/container.h"
 #include "format/needs.h"
 #include "format/signature.h"
+#include "format/tensor.h"
 
 namespace {
 
@@ -26,7 +27,13 @@ void read_rung(const vkd::Library& library, const vkd::stored::Rung& rung) {
     if (++count > kMostOfEach) break;
     const auto& delegate = vkd::pick(rung.delegates(), method->delegate(), "delegate");
     const vkd::Signature signature(*method, read_variant(library, rung, delegate, 0));
-    signature.check(std::vector<vkd_tensor>(signature.info().input_count));
+    std::vector<vkd_tensor> inputs;
+    for (const vkd_port& port : vkd::Span(signature.info().inputs, signature.info().input_count)) {
+      vkd_tensor& input = inputs.emplace_back(vkd_tensor{port.dtype, port.rank, {}, &port});
+      std::copy_n(port.most, port.rank, input.shape);
+      input.bytes = vkd::byte_size(input).value_or(0);  // which nothing reads
+    }
+    signature.check(inputs);
   }
 }
 

@@ -158,6 +158,17 @@ def test_inputs_and_outputs_keep_the_callers_order(library, path):
             pair.run("forward", *inputs(5, 5))
 
 
+def test_sizes_must_agree_even_where_only_the_size_is_read(library, path):
+    n, model = Dim("n", min=1, max=3), Wrap(lambda _, pairs, x: x * pairs.shape[0])
+    options = {"dynamic_shapes": (({0: 2 * n + 1}, {0: n}),), "native": ["baseline"]}
+    vkdelegate.export(model, (torch.ones(5), torch.ones(2)), path, **options)
+    with both(library, path, "baseline") as pair:
+        assert pair.run("forward", torch.ones(7), torch.ones(3))[0].tolist() == [7] * 3
+        for size, message in [(5, "must be 2 to agree with"), (6, "3 plus a multiple of 2")]:
+            with pytest.raises(c_api.NativeError, match=message):
+                pair.run("forward", torch.ones(size), torch.ones(3))
+
+
 def test_a_language_model_in_int4(library, path):
     model, device = language_models.build("mistral"), library.describe()
     options = {"precision": "fp16", "quantize": "int4", "native": [device]}

@@ -41,6 +41,7 @@ class Parameter(NamedTuple):
     most: tuple[int, ...] = ()
     port: int = -1
     source: int = -1
+    ties: tuple[tuple[int, int, int], ...] = ()  # an axis, its symbol and its step
 
 
 class Method(NamedTuple):

@@ -29,7 +29,9 @@ ResidentField = IntEnum("ResidentField", "KIND SIZE NAME DATA_KEY DATA_SIZE PREP
 TemplateField = IntEnum("TemplateField", "WORDS HOLES COLUMNS CELLS", start=0)
 DelegateField = IntEnum("DelegateField", "KEY_LENGTH KEYS VARIANTS TEMPLATES SIZES", start=0)
 RungField = IntEnum("RungField", "NAME TARGET NEEDS RESIDENTS DELEGATES", start=0)
-ParameterField = IntEnum("ParameterField", "NAME DTYPE IS_NUMBER LEAST MOST PORT SOURCE", start=0)
+ParameterField = IntEnum(
+    "ParameterField", "NAME DTYPE IS_NUMBER LEAST MOST PORT SOURCE TIES", start=0
+)
 MethodField = IntEnum("MethodField", "NAME INPUTS OUTPUTS DELEGATE OBSTACLE", start=0)
 LibraryField = IntEnum("LibraryField", "RUNGS MODULES PIPELINES MESSAGES METHODS", start=0)
 ModuleField = IntEnum("ModuleField", "SPIRV", start=0)

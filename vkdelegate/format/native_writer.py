@@ -174,5 +174,6 @@ class _Writer(FlatbufferWriter):
                 ParameterField.MOST: self.scalars("q", parameter.most),
                 ParameterField.PORT: Scalar("i", parameter.port, default=-1),
                 ParameterField.SOURCE: Scalar("i", parameter.source, default=-1),
+                ParameterField.TIES: self.structs("III", parameter.ties),
             }
         )

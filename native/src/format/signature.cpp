@@ -38,7 +38,11 @@ Signature::Signature(const stored::Method& method, const Executable& example)
       if (static_cast<size_t>(input->port()) >= arguments_.size()) mismatch();
       arguments_[input->port()] = inputs_.size();
     }
-    inputs_.push_back(port_of(*input));
+    const vkd_port& port = inputs_.emplace_back(port_of(*input));
+    for (const stored::Tie* size : all(input->ties())) {
+      if (size->axis() >= port.rank || size->step() == 0) mismatch();
+      ties_.push_back({inputs_.size() - 1, *size});
+    }
   }
   if (std::count(arguments_.begin(), arguments_.end(), SIZE_MAX)) mismatch();
 
@@ -81,6 +85,31 @@ void Signature::check(Span<vkd_tensor> inputs) const {
       fail(VKD_ERROR_INPUT, "Input '", port.name, "' has ", given.data ? given.bytes : 0,
            " bytes, which are not those of ", describe(given), ".");
     }
+  }
+  check_ties(inputs);
+}
+
+// Unsigned, since the bounds are whatever the file says.
+void Signature::check_ties(Span<vkd_tensor> inputs) const {
+  const auto least = [&](const Tie& tie) -> uint64_t {
+    return inputs_[tie.input].least[tie.size.axis()];
+  };
+  const auto given = [&](const Tie& tie) -> uint64_t {
+    return inputs[tie.input].shape[tie.size.axis()];
+  };
+  for (const Tie& tie : ties_) {
+    const Tie& first = *std::find_if(ties_.begin(), ties_.end(), [&](const Tie& each) {
+      return each.size.symbol() == tie.size.symbol();
+    });
+    const uint64_t steps = (given(first) - least(first)) / first.size.step();
+    const uint64_t expected = least(tie) + steps * tie.size.step();
+    if (given(tie) == expected) continue;
+    const std::string wanted = &tie == &first
+                                   ? text(least(tie), " plus a multiple of ", tie.size.step())
+                                   : text(expected, " to agree with dimension ", first.size.axis(),
+                                          " of '", inputs_[first.input].name, "'");
+    fail(VKD_ERROR_INPUT, "Input '", inputs_[tie.input].name, "' is ", describe(inputs[tie.input]),
+         ", but its dimension ", tie.size.axis(), " must be ", wanted, ".");
   }
 }
 

@@ -30,6 +30,12 @@ class Signature {
   void check(Span<vkd_tensor> inputs) const;
 
  private:
+  struct Tie {
+    size_t input;
+    stored::Tie size;
+  };
+
+  void check_ties(Span<vkd_tensor> inputs) const;
   void add_output(const stored::Parameter& parameter, Origin origin, const Executable& example);
 
   const char* name_;
@@ -37,6 +43,7 @@ class Signature {
   std::vector<vkd_port> outputs_;
   std::vector<size_t> arguments_;
   std::vector<Origin> origins_;
+  std::vector<Tie> ties_;
 };
 
 }  // namespace vkd

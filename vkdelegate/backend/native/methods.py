@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.partition import Partition
 from vkdelegate.backend.symbols import SYMBOLIC, SymbolTable, type_of
-from vkdelegate.format.graph import size_bounds
+from vkdelegate.format.graph import Extent, size_bounds
 from vkdelegate.format.native import Method, Parameter
 from vkdelegate.format.native_tapes import NUMBER_TYPES
 
@@ -19,11 +20,16 @@ class _Obstacle(Exception):
 
 
 def describe_method(name: str, partitions: list[Partition], delegate: int) -> Method:
+    if partitions[0].facts.uses_cpu or len(partitions) > 1:  # export warns of this anyway
+        return Method(name, delegate=delegate, obstacle="some of its operators stay on the CPU")
     try:
-        if partitions[0].facts.uses_cpu or len(partitions) > 1:
-            raise _Obstacle("some of its operators stay on the CPU")
         return Method(name, *_parameters(partitions[0]), delegate)
     except _Obstacle as obstacle:
+        warnings.warn(
+            f"vkdelegate-run and the C library cannot run {name!r}: {obstacle}. Without Python it "
+            "needs ExecuTorch's runtime, with libvkdelegate_executorch.",
+            stacklevel=2,
+        )
         return Method(name, delegate=delegate, obstacle=str(obstacle))
 
 
@@ -44,7 +50,9 @@ def _parameters(partition: Partition) -> tuple[tuple[Parameter, ...], tuple[Para
 
     inputs = [
         _parameter(name, value, symbols)._replace(
-            port=ports.get(name, -1), source=results.get(interface.changes.get(name, ""), -1)
+            port=ports.get(name, -1),
+            source=results.get(interface.changes.get(name, ""), -1),
+            ties=_ties(value, symbols),
         )
         for name, value in examples.items()
         if name in ports or isinstance(value, (torch.Tensor, *SYMBOLIC))
@@ -59,6 +67,11 @@ def _parameters(partition: Partition) -> tuple[tuple[Parameter, ...], tuple[Para
         else:
             raise _Obstacle(f"its result {name!r} is a constant that ExecuTorch holds")
     return tuple(inputs), tuple(outputs)
+
+
+def _ties(value: Any, symbols: SymbolTable) -> tuple[tuple[int, int, int], ...]:
+    sizes = enumerate(symbols.shape(value) if isinstance(value, torch.Tensor) else ())
+    return tuple((axis, n.symbol, n.scale) for axis, n in sizes if isinstance(n, Extent))
 
 
 def _parameter(name: str, value: Any, symbols: SymbolTable) -> Parameter:
