@@ -21,6 +21,9 @@ std::vector<std::string> vulkan_loader_names();
 using AnyFunction = void (*)();
 AnyFunction load_function(const std::string& library, const char* name);
 
+// In UTF-8. Empty if the variable is not set.
+std::string environment(const char* name);
+
 // Empty for a user who has none.
 std::string user_cache_folder();
 

@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -56,6 +57,11 @@ std::vector<std::string> vulkan_loader_names() {
 AnyFunction load_function(const std::string& library, const char* name) {
   void* loaded = dlopen(library.c_str(), RTLD_NOW | RTLD_LOCAL);
   return loaded ? reinterpret_cast<AnyFunction>(dlsym(loaded, name)) : nullptr;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
 }
 
 std::string user_cache_folder() {

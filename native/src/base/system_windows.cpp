@@ -3,6 +3,7 @@
 #include <windows.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
@@ -55,10 +56,12 @@ AnyFunction load_function(const std::string& library, const char* name) {
   return loaded ? reinterpret_cast<AnyFunction>(GetProcAddress(loaded, name)) : nullptr;
 }
 
-std::string user_cache_folder() {
-  const wchar_t* folder = _wgetenv(L"LOCALAPPDATA");
-  return folder ? std::filesystem::path(folder).u8string() : "";
+std::string environment(const char* name) {
+  const wchar_t* value = _wgetenv(wide(name).c_str());
+  return value ? std::filesystem::path(value).u8string() : "";
 }
+
+std::string user_cache_folder() { return environment("LOCALAPPDATA"); }
 
 int process_id() { return static_cast<int>(GetCurrentProcessId()); }
 

@@ -1,7 +1,6 @@
 // Messages, without the weight of iostreams.
 #pragma once
 
-#include <cstdlib>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -45,12 +44,6 @@ constexpr char plain(char each) { return (each > 0 && each < ' ') || each == '\x
 inline std::string plain(std::string line) {
   for (char& each : line) each = plain(each);
   return line;
-}
-
-// Empty if the variable is not set.
-inline std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
 }
 
 }  // namespace vkd

@@ -1,5 +1,6 @@
 #include "runtime/pipelines.h"
 
+#include <algorithm>
 #include <atomic>
 #include <future>
 #include <set>

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "base/system.h"
 #include "runtime/pipelines.h"
 #include "vk/commands.h"
 #include "vk/device.h"

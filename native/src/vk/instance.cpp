@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "base/error.h"
+#include "base/system.h"
 
 namespace vkd {
 namespace {
