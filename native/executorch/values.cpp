@@ -21,18 +21,11 @@ bool is_row_major(const Tensor& tensor) {
 
 // Calls `visit` with the byte offsets of each element: in row-major order, and in the tensor.
 template <typename Visit>
-void for_each_element(const Tensor& tensor, const Visit& visit) {
+void for_each_offset(const Tensor& tensor, const Visit& visit) {
   const size_t width = tensor.element_size();
-  std::array<int64_t, VKD_MAX_RANK> place{};
-  size_t offset = 0;
-  for (size_t in_order = 0, end = tensor.nbytes(); in_order < end; in_order += width) {
-    visit(in_order, offset * width, width);
-    for (size_t axis = tensor.dim(); axis-- > 0;) {
-      offset += tensor.strides()[axis];
-      if (++place[axis] < tensor.sizes()[axis]) break;
-      offset -= tensor.strides()[axis] * std::exchange(place[axis], 0);
-    }
-  }
+  for_each_element(
+      tensor.sizes(), tensor.strides(), tensor.numel(),
+      [&](size_t in_order, size_t strided) { visit(in_order * width, strided * width, width); });
 }
 
 uint8_t* elements_of(const Tensor& tensor) {
@@ -68,7 +61,7 @@ vkd_tensor load_value(const EValue& value, std::vector<uint8_t>& scratch) {
   std::copy(tensor.sizes().begin(), tensor.sizes().end(), loaded.shape);
   if (is_row_major(tensor)) return loaded;
   scratch.resize(loaded.bytes);
-  for_each_element(tensor, [&](size_t in_order, size_t in_tensor, size_t width) {
+  for_each_offset(tensor, [&](size_t in_order, size_t in_tensor, size_t width) {
     std::memcpy(&scratch[in_order], elements + in_tensor, width);
   });
   loaded.data = scratch.data();
@@ -112,7 +105,7 @@ void store_tensor(const vkd_tensor& tensor, EValue& value, std::vector<uint8_t>&
     std::copy_n(source, tensor.bytes, elements);
     return;
   }
-  for_each_element(target, [&](size_t in_order, size_t in_tensor, size_t width) {
+  for_each_offset(target, [&](size_t in_order, size_t in_tensor, size_t width) {
     std::memcpy(elements + in_tensor, source + in_order, width);
   });
 }

@@ -142,7 +142,8 @@ typedef struct vkd_model_info {
 /* It is valid until the model is closed. */
 VKD_API const vkd_model_info* vkd_info(const vkd_model* model);
 
-/* NULL if the model has no method of this name. */
+/* NULL if the model has no method of this name, or only ExecuTorch's runtime can run it. `vkd_run`
+ * tells those apart, as VKD_ERROR_INPUT and VKD_ERROR_UNSUPPORTED. */
 VKD_API const vkd_method* vkd_find_method(const vkd_model* model, const char* name);
 
 /* ---- Calls ---- */

@@ -1,9 +1,11 @@
 #include "arrays.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <filesystem>
 
@@ -129,10 +131,10 @@ double element(const vkd_tensor& tensor, size_t index) {
 Array read_input(const std::string& word, const vkd_port& port) {
   if (!is_raw(word) && !has_suffix(word, ".npy")) return read_number(word, port);
   const Contents file = map_file(word);
-  const vkd_tensor tensor = is_raw(word) ? read_raw(file.bytes, port) : read_npy(file.bytes, word);
-  if (tensor.dtype == VKD_FLOAT32 && port.dtype == VKD_BFLOAT16)
-    return narrowed_to_bfloat16(tensor);
-  return {tensor, file.owner};
+  if (is_raw(word)) return {read_raw(file.bytes, port), file.owner};
+  const Array array = read_npy(file, word);
+  const bool must_narrow = array.tensor.dtype == VKD_FLOAT32 && port.dtype == VKD_BFLOAT16;
+  return must_narrow ? narrowed_to_bfloat16(array.tensor) : array;
 }
 
 void check_output_path(const std::string& path) {
@@ -177,7 +179,7 @@ std::string preview(const vkd_tensor& tensor) {
     }
     std::array<char, 32> digits{};
     const int precision = tensor.dtype == VKD_INT32 ? 10 : 5;
-    if (tensor.dtype == VKD_COMPLEX64 || tensor.dtype == VKD_COMPLEX128) {
+    if (is_complex(tensor.dtype)) {
       std::snprintf(digits.data(), digits.size(), "%.5g%+.5gj", element(tensor, 2 * at),
                     element(tensor, 2 * at + 1));
     } else {

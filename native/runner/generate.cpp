@@ -7,7 +7,8 @@
 namespace vkd::runner {
 namespace {
 
-constexpr int64_t kMostTokensAtOnce = 512;
+constexpr int64_t kMostTokensAtOnce = 512;  // as in api/slots.py
+constexpr int64_t kUsualTokens = 32;
 
 [[noreturn]] void not_a_language_model() {
   fail(VKD_ERROR_INPUT, "--generate takes a file that vkdelegate.export_causal_lm made.");
@@ -27,7 +28,7 @@ int64_t integer_from(OpenModel& model, const char* method, Span<vkd_tensor> inpu
 // compiled for parts whose lengths are powers of two, so the last may overlap the one before it,
 // unless the model's memory only goes forward.
 int64_t read_tokens(OpenModel& model, const std::vector<int64_t>& tokens, int64_t known,
-                    int64_t switch_position) {
+                    int64_t switch_position, bool overlaps) {
   int64_t likeliest = -1;
   const auto read_last = [&](int64_t count) {
     const int64_t start = known - count;
@@ -43,7 +44,6 @@ int64_t read_tokens(OpenModel& model, const std::vector<int64_t>& tokens, int64_
     known = switch_position + 1;
     read_last(known);
   }
-  const bool overlaps = !model.find("position");
   while (known < length) {
     const int64_t longest = std::min(overlaps ? length : length - known, kMostTokensAtOnce);
     int64_t count = 1;
@@ -61,16 +61,17 @@ void generate(OpenModel& model, const Options& options) {
   if (!forward || !model.find("logits") || forward->input_count != 2) not_a_language_model();
   const int64_t context = forward->inputs[0].most[1];
   const int64_t switch_position = model.find("switch") ? integer_from(model, "switch") : -1;
+  const bool overlaps = !model.find("position");
 
   std::vector<int64_t> tokens = options.prompt;
   int64_t known = 0;
-  for (int64_t count = 0; count < options.most_tokens; ++count) {
+  for (int64_t count = 0; count < options.most_tokens.value_or(kUsualTokens); ++count) {
     const auto length = static_cast<int64_t>(tokens.size());
     if (length > context) {
       fail(VKD_ERROR_INPUT, "The prompt and the answer so far have ", length,
            " tokens, which do not fit in the context of ", context, ".");
     }
-    const int64_t token = read_tokens(model, tokens, known, switch_position);
+    const int64_t token = read_tokens(model, tokens, known, switch_position, overlaps);
     if (token < 0) {
       fail(VKD_ERROR_INPUT,
            "The model's logits are not finite. If it overflows float16, export it "

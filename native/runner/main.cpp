@@ -32,8 +32,7 @@ const vkd_method& method_for(OpenModel& model, const Call& call) {
   const char* name = call.method ? call.method : "forward";
   if (const vkd_method* method = model.find(name)) return *method;
   if (!call.method && model.info().method_count) return model.info().methods[0];
-  model.run(name);  // which fails, and says why
-  fail(VKD_ERROR_INTERNAL, "The method '", name, "' ran, but is not listed.");
+  fail(VKD_ERROR_INPUT, vkd_last_error());  // which `find` has left
 }
 
 void bench(OpenModel& model, const char* method, Span<vkd_tensor> inputs, int64_t repeats) {
@@ -75,6 +74,7 @@ void use_model(const Options& options) {
     for (const std::string& path : call.outputs) check_output_path(path);
   }
   OpenModel model(options);
+  if (options.seed) model.seed(*options.seed);
   if (options.task == Task::kGenerate) {
     generate(model, options);
   } else if (options.task == Task::kList) {

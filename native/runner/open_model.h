@@ -18,7 +18,6 @@ class OpenModel {
   explicit OpenModel(const Options& options) {
     const vkd_options chosen{options.device, options.target};
     succeed(vkd_open(options.model, options.data.data(), options.data.size(), &chosen, &model_));
-    if (options.seed) succeed(vkd_seed(model_, *options.seed));
   }
   ~OpenModel() {
     vkd_free_results(results_);
@@ -28,7 +27,17 @@ class OpenModel {
   OpenModel& operator=(const OpenModel&) = delete;
 
   const vkd_model_info& info() const { return *vkd_info(model_); }
-  const vkd_method* find(const char* method) const { return vkd_find_method(model_, method); }
+
+  // Null if the file has no such method. One that only ExecuTorch can run is a failure: it is not
+  // listed either, and nothing may stand in for it.
+  const vkd_method* find(const char* method) {
+    if (const vkd_method* found = vkd_find_method(model_, method)) return found;
+    const vkd_status status = vkd_run(model_, method, nullptr, 0, &results_);
+    if (status != VKD_ERROR_INPUT) succeed(status);
+    return nullptr;
+  }
+
+  void seed(uint64_t seed) { succeed(vkd_seed(model_, seed)); }
 
   void run(const char* method, Span<vkd_tensor> inputs = {}) {
     succeed(vkd_run(model_, method, inputs.data(), inputs.size(), &results_));

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
+#include <set>
+#include <utility>
 
 #include "base/text.h"
 
@@ -51,10 +54,39 @@ std::vector<int64_t> tokens_in(std::string_view list, const std::string& option)
   return tokens;
 }
 
+// An input may be a negative number, such as -2, -.5 or -inf.
+bool looks_like_option(const std::string& word) {
+  char* end = nullptr;
+  std::strtod(word.c_str(), &end);
+  return word.rfind('-', 0) == 0 && *end;
+}
+
+void check_together(const Options& options) {
+  if (!options.model && options.task != Task::kDescribe) throw UsageError("Name a model.");
+  const Call& first = options.calls.front();
+  if (options.task != Task::kCall && (options.calls.size() > 1 || first.method || first.repeats ||
+                                      !first.inputs.empty() || !first.outputs.empty())) {
+    throw UsageError("--generate, --list and --describe take no inputs and no options of a call.");
+  }
+  if (options.task != Task::kGenerate && (options.most_tokens || !options.stops.empty())) {
+    throw UsageError("--max-tokens and --stop go with --generate.");
+  }
+  for (const Call& call : options.calls) {
+    if (std::set(call.outputs.begin(), call.outputs.end()).size() < call.outputs.size()) {
+      throw UsageError("Each result of a call needs a file of its own.");
+    }
+  }
+}
+
 }  // namespace
 
 Options parse_options(const std::vector<std::string>& arguments) {
   Options options;
+  const auto choose = [&](Task task) {
+    if (std::exchange(options.task, task) != Task::kCall) {
+      throw UsageError("Give only one of --generate, --list and --describe.");
+    }
+  };
   for (size_t at = 0; at < arguments.size(); ++at) {
     const std::string& word = arguments[at];
     const auto value = [&] {
@@ -73,12 +105,12 @@ Options parse_options(const std::vector<std::string>& arguments) {
     } else if (word == "--then") {
       options.calls.emplace_back();
     } else if (word == "--generate") {
-      options.task = Task::kGenerate;
+      choose(Task::kGenerate);
       options.prompt = tokens_in(value(), word);
     } else if (word == "--max-tokens") {
       options.most_tokens = count_in(value(), word);
     } else if (word == "--stop") {
-      options.stops = tokens_in(value(), word);
+      for (const int64_t token : tokens_in(value(), word)) options.stops.push_back(token);
     } else if (word == "--seed") {
       options.seed = count_in<uint64_t>(value(), word);
     } else if (word == "--device") {
@@ -86,14 +118,14 @@ Options parse_options(const std::vector<std::string>& arguments) {
     } else if (word == "--target") {
       options.target = value();
     } else if (word == "--list") {
-      options.task = Task::kList;
+      choose(Task::kList);
     } else if (word == "--describe") {
-      options.task = Task::kDescribe;
+      choose(Task::kDescribe);
     } else if (word == "--version") {
       return {Task::kVersion};
     } else if (word == "-h" || word == "--help") {
       return {Task::kHelp};
-    } else if (word.rfind("--", 0) == 0) {
+    } else if (looks_like_option(word)) {
       throw UsageError(text("There is no option ", word, "."));
     } else if (has_suffix(word, ".ptd")) {
       options.data.push_back(word.c_str());
@@ -103,12 +135,7 @@ Options parse_options(const std::vector<std::string>& arguments) {
       call.inputs.push_back(word);
     }
   }
-  if (!options.model && options.task != Task::kDescribe) throw UsageError("Name a model.");
-  const Call& first = options.calls.front();
-  if (options.task != Task::kCall && (options.calls.size() > 1 || first.method || first.repeats ||
-                                      !first.inputs.empty() || !first.outputs.empty())) {
-    throw UsageError("--generate, --list and --describe take no inputs and no options of a call.");
-  }
+  check_together(options);
   return options;
 }
 

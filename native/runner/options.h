@@ -34,7 +34,7 @@ struct Options {
   std::vector<Call> calls = {Call{}};
   std::vector<int64_t> prompt;
   std::vector<int64_t> stops;
-  int64_t most_tokens = 32;
+  std::optional<int64_t> most_tokens;
   std::optional<uint64_t> seed;
 };
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
+from exporting import Wrap
 
 import vkdelegate
 from scripts import native
@@ -99,7 +100,7 @@ def test_generation_gives_pythons_tokens(run):
         expected = list(vkdelegate.generate(model, prompt, 6))
     words = RUNNER, CAUSAL, "--generate", ",".join(map(str, prompt)), "--max-tokens"
     assert json.loads(f"[{run(*words, 6)}]") == expected
-    assert run(*words, 6, "--stop", expected[0]) == "\n"
+    assert run(*words, 6, "--stop", expected[0], "--stop", 999) == "\n"
     assert "do not fit in the context of 16" in run(*words, 20, status=1)
 
 
@@ -115,6 +116,30 @@ def test_raw_files_and_a_damaged_cache(run, tmp_path):
     said = run(*words, tmp_path / "second.bin", "--bench", 3, VKDELEGATE_CACHE=str(tmp_path))
     assert "3 more calls" in said and len(cache.read_bytes()) == len(whole)
     assert (tmp_path / "second.bin").read_bytes() == np.load(tmp_path / "first.npy").tobytes()
+
+
+def test_npy_files_in_any_order_and_a_method_that_cannot_run(run, tmp_path):
+    inputs = torch.randn(2, 3, 4, dtype=torch.complex64), torch.arange(6).view(3, 2).short()
+    inputs += (torch.randn(2, 2).bfloat16(), torch.tensor(-2.5))
+    doubled = Wrap(lambda _, *inputs: [each * 2 for each in inputs])
+    methods = {"forward": Wrap(lambda _, *inputs: (inputs[3] * 2, 7)), "doubled": doubled}
+    methods = {name: torch.export.export(each, inputs) for name, each in methods.items()}
+    with pytest.warns(UserWarning, match="cannot run 'forward': its result 'output1' is a const"):
+        vkdelegate.export(methods, model := tmp_path / "model.pte", native=["baseline"])
+
+    arrays = [inputs[0].numpy(), inputs[1].numpy(), inputs[2].float().numpy()]
+    given, results = ([tmp_path / f"{kind}{at}.npy" for at in range(4)] for kind in ("in", "out"))
+    given[3] = "-2.5"
+    for major, order, ends in [(1, "F", "<"), (2, "C", ">"), (3, "F", ">")]:
+        for path, array in zip(given, arrays):
+            with open(path, "wb") as file:
+                laid_out = array.astype(array.dtype.newbyteorder(ends), order)
+                np.lib.format.write_array(file, laid_out, (major, 0))
+        saves = [word for path in results for word in ("-o", path)]
+        run(RUNNER, model, "--method", "doubled", *given, *saves)
+        for path, array in zip(results, [*arrays, np.float32(-2.5)]):
+            np.testing.assert_array_equal(np.load(path), array * 2)
+    assert "'forward' needs ExecuTorch's runtime" in run(RUNNER, model, *given, status=1)
 
 
 def test_the_runner_explains_its_failures(run, tmp_path):
@@ -135,14 +160,22 @@ def test_the_runner_explains_its_failures(run, tmp_path):
         ([DYNAMIC], "but the method is forward("),
         ([DYNAMIC, saved("floats", tokens.astype("float32"))], "must be int64["),
         ([DYNAMIC, saved("beyond", tokens + 20)], "out of range"),
-        ([DYNAMIC, saved("columns", np.asfortranarray(tokens))], "not row-major"),
+        ([DYNAMIC, saved("unsigned", tokens.astype("uint32"))], "NumPy's type '<u4'"),
+        ([DYNAMIC, saved("records", np.zeros(2, [("shape", "<i8")]))], "not plain numbers"),
         ([DYNAMIC, saved("header", tokens, 40)], "cut short"),
         ([DYNAMIC, saved("body", tokens, -1)], "does not fit its shape"),
         ([DYNAMIC, saved("fine", tokens), "-o", tmp_path / "absent/out.npy"], "Cannot write"),
         ([DYNAMIC, "--generate", "1"], "export_causal_lm"),
     ]:
         assert message in run(RUNNER, *words, status=1)
-    assert "no option --other" in run(RUNNER, STATE, "--other", status=2)
+    for words, message in [
+        (["--other"], "no option --other"),
+        (["-b", 3], "no option -b"),
+        (["--max-tokens", 3], "go with --generate"),
+        (["--list", "--describe"], "only one of"),
+        (["-o", tmp_path / "same.npy"] * 2, "a file of its own"),
+    ]:
+        assert message in run(RUNNER, STATE, *words, status=2)
     assert "No Vulkan loader" in run(RUNNER, STATE, status=1, VKDELEGATE_LOADER="absent.so")
 
 

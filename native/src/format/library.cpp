@@ -101,7 +101,8 @@ Trailer read_trailer(Bytes blob) {
 
 void not_native() {
   fail(VKD_ERROR_UNSUPPORTED,
-       "This file holds no executables, so it needs Python. Export it with native=True.");
+       "This file holds no executables, so it needs Python. Export it with native=True, "
+       "and see that some of it runs on the GPU.");
 }
 
 void missing_weight(std::string_view key) {
