@@ -28,6 +28,15 @@ def unstrided_convolution(s: Sketch) -> None:
     s.expect(result, answers.convolution(image, filters, 1))
 
 
+@case(tuning={"least_doubled_products": 0}, half=True)
+def doubled_convolution(s: Sketch) -> None:
+    image, filters = s.floats(2, 16, 9, 11), s.floats(40, 16, 3, 3)
+    large = s.call("aten.upsample_nearest2d", s.input(image), (18, 22), None, None)
+    geometry = (1, 1), (1, 1), (1, 1), False, (0, 0), 1
+    result = s.call("aten.convolution", large, s.weight(filters), None, *geometry)
+    s.expect(result, answers.convolution(image.repeat(2, 2).repeat(2, 3), filters, 1))
+
+
 @case()
 @case(half=True)
 def depthwise_convolution(s: Sketch) -> None:
