@@ -329,3 +329,11 @@ def test_quantize_says_when_it_cannot():
     for scheme, reason in (("int3", "must be one of"), ("int4", "nothing to quantize")):
         with pytest.raises(vkdelegate.ExportError, match=reason):
             export(nn.Linear(5, 2), rand(1, 5), quantize=scheme)
+
+
+def test_an_empty_tensor_is_one_block():
+    def expand(codes):
+        return dequantize(codes, (0, 4), torch.ones(()), None, torch.int8)
+
+    (found,) = record(expand, [codes := rand(0, 4, dtype=torch.int8)]).run([codes.numpy()])
+    assert found.shape == (0, 4)

@@ -34,6 +34,7 @@ def test_a_call_that_nothing_can_run_is_named_with_its_layer_and_line():
     [
         (lambda x: (x * 1j).logcumsumexp(0), r"logcumsumexp.*does not run it on complex"),
         (lambda x: torch.cond(x.sum() > 0, torch.special.bessel_j0, torch.sin, (x,)), "bessel_j0"),
+        (lambda x: x.sum().item(), "it returns no tensor"),
         (
             lambda x: x if x.sum() > 0 else -x,
             r"^Export cannot trace the model at test_.*torch.cond",

@@ -22,14 +22,17 @@ class _Blocks:
     """A tensor cut into blocks, each with its own parameters."""
 
     def __init__(self, builder: Builder, x: Tensor, block: Sequence[int]) -> None:
+        # One block spans a whole dimension even if that is empty.
+        cuts = [
+            (1, 1) if size == length else (size, length) for size, length in zip(x.shape, block)
+        ]
         require(
             len(block) == x.rank
-            and x.numel
-            and all(length > 0 and size % length == 0 for size, length in zip(x.shape, block)),
+            and all(length > 0 and size % length == 0 for size, length in cuts),
             f"blocks of {tuple(block)} do not tile the shape {x.shape}",
         )
         self._builder, self._shape = builder, x.shape
-        self.counts = tuple(size // length for size, length in zip(x.shape, block))
+        self.counts = tuple(size // length for size, length in cuts)
         self.values = x
         self._grid: list[int] = []
         for count, length in zip(self.counts, block):

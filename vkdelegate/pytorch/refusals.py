@@ -57,6 +57,9 @@ _CAUSES = {
         "give vkdelegate.load a seed."
     ),
     ("when training",): "it is in train mode. Call eval() on it.",
+    ("graph_output_allocated not set",): (
+        "it returns no tensor, and ExecuTorch needs one. Return the tensor and not its `.item()`."
+    ),
 }
 
 
