@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from array import array
 from collections import deque
 from dataclasses import replace
@@ -34,6 +35,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and the tests that send one would never end.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not config.getoption("--unified"):  # lavapipe stands in for a card
         unified.is_unified = lambda *_, **__: False
     # A target that the developer has tuned must not decide what is tested.
