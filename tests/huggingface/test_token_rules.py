@@ -49,7 +49,7 @@ def test_each_step_has_transformers_scores(model, settings, prompt):
 
 def test_settings_that_are_not_applied_are_named():
     config = transformers.GenerationConfig(num_beams=4, bad_words_ids=[[1], [2, 3]])
-    assert unapplied_settings(config) == ["num_beams", "bad_words_ids of several tokens"]
+    assert unapplied_settings(config) == ["num_beams=4", "bad_words_ids of several tokens"]
     assert not unapplied_settings(transformers.GenerationConfig(num_beams=1, min_length=3))
 
 

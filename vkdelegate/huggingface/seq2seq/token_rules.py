@@ -8,20 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# Settings that change transformers' answer but not ours, each with the value that does nothing.
-_UNAPPLIED = {
-    "num_beams": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "guidance_scale": 1,
-    "sequence_bias": None,
-}
+from vkdelegate.text import defaults
 
 
 def unapplied_settings(config: Any) -> list[str]:
-    values = {name: getattr(config, name, None) for name in _UNAPPLIED}
-    found = [name for name, value in values.items() if value not in (None, _UNAPPLIED[name])]
+    found = defaults.unapplied(config.to_diff_dict(), has_encoder=True)
     has_phrases = any(len(word) > 1 for word in config.bad_words_ids or ())
     return found + ["bad_words_ids of several tokens"] * has_phrases
 
