@@ -63,10 +63,9 @@ def test_nothing_is_written_after_ctrl_c(monkeypatch, presses):
         time.sleep(0.05)
 
     in_one_copier(monkeypatch, interrupt)
-    target, handler = np.zeros(1000), signal.signal(signal.SIGINT, signal.default_int_handler)
+    target = np.zeros(1000)
     with pytest.raises(KeyboardInterrupt):
         threads.copy_into(target, np.ones(1000))
-    signal.signal(signal.SIGINT, handler)
     target[...] = 0
     time.sleep(0.1)
     assert not target.any()

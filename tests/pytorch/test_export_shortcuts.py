@@ -7,10 +7,10 @@ from torch import nn
 from torch.export import Dim, exported_program
 
 import vkdelegate
-from vkdelegate.pytorch import compat
+from vkdelegate.pytorch import compat, shortcuts
 
 pytestmark = pytest.mark.skipif(
-    not compat._SHORTCUTS.keys() >= compat._SHORTCUTS_BEFORE_EXECUTORCH_1_6.keys(),
+    not shortcuts.SHORTCUTS.keys() >= shortcuts.BEFORE_EXECUTORCH_1_6.keys(),
     reason="they are off for this ExecuTorch",
 )
 
@@ -47,8 +47,8 @@ def test_the_file_is_the_same_without_them(function, options, monkeypatch):
     model = Wrap(function, linear=nn.Linear(4, 4), state=torch.zeros(3, 4))
 
     files = []
-    for shortcuts in (compat._SHORTCUTS, {}):
-        monkeypatch.setattr(compat, "_SHORTCUTS", shortcuts)
+    for taken in (shortcuts.SHORTCUTS, {}):
+        monkeypatch.setattr(shortcuts, "SHORTCUTS", taken)
         files.append(vkdelegate.export(model, X, **options))
     assert files[0] == files[1]
 

@@ -11,7 +11,7 @@ from torch._decomp import decompositions
 from torch.export import Dim, _unlift
 
 import vkdelegate
-from vkdelegate.pytorch import compat
+from vkdelegate.pytorch import compat, shortcuts
 
 X = torch.linspace(-2, 2, 8).reshape(2, 4)
 
@@ -70,7 +70,7 @@ def test_repairs_apply_only_to_the_releases_that_need_them(version, is_repaired,
 def test_patches_survive_missing_names(monkeypatch):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
     monkeypatch.delattr(decompositions, "one_layer_lstm")
-    monkeypatch.setitem(compat._SHORTCUTS, "torch._gone.function", None)
+    monkeypatch.setitem(shortcuts.SHORTCUTS, "torch._gone.function", None)
     monkeypatch.setattr(compat, "_SYMBOLIC_NUMBER", "torch.fx.Gone")
     assign = _unlift._assign_attr
     model = Wrap(lambda self, x: x + 5 if x.shape[0] == 1 else x * 2)
