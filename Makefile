@@ -15,7 +15,7 @@ demo: ## export a small model, run it, and compare it with PyTorch
 test: ## run the tests; PYTEST_ARGS passes options on
 	@OMP_NUM_THREADS=1 $(GPU) --validation --compiler pytest -n 2 --dist worksteal -m 'not whole_model' $(PYTEST_ARGS)
 
-test-models: ## run the tests that export whole models of transformers and diffusers
+test-models: ## run the tests of whole models, and of what other libraries quantize or lower
 	@$(MAKE) --no-print-directory test PYTEST_ARGS='-m whole_model $(PYTEST_ARGS)'
 
 conformance: ## run ExecuTorch's operator suite; CONFORMANCE_ARGS passes a pattern, --jobs or --resume

@@ -15,6 +15,8 @@ os.environ.setdefault("VKDELEGATE_VALIDATE", "1")
 os.environ.setdefault("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "1")
 # The layer would go silent about a rule after its tenth breach.
 os.environ.setdefault("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "0")
+# Most shaders run once here, so lavapipe would spend longer on optimizing them than that saves.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
 
 from vkdelegate.format.target import LEVELS
 from vkdelegate.vk import saved_target, unified

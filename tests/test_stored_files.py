@@ -10,8 +10,14 @@ from vkdelegate.format import pte_reader
 from vkdelegate.format.blob_layout import VERSION
 from vkdelegate.format.source import Source
 
+WHOLE_MODELS = ("causal", "chat", "conversations", "whisper")
+FILES = [
+    pytest.param(name, marks=pytest.mark.whole_model if name.endswith(WHOLE_MODELS) else ())
+    for name in stored.names()
+]
 
-@pytest.mark.parametrize("name", stored.names())
+
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("features", ["all", "baseline"])
 def test_stored_files_still_run(name, features, shipped_spirv, monkeypatch):
     monkeypatch.setenv("VKDELEGATE_FEATURES", features)

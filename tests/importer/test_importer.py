@@ -31,6 +31,8 @@ from vkdelegate.importer import wire
 from vkdelegate.importer.kernel_calls import functional_name
 from vkdelegate.ops import OPERATORS
 
+pytestmark = pytest.mark.whole_model
+
 
 def theirs(model, *inputs, dynamic_shapes=None, block=None, **options):
     return program(

@@ -208,6 +208,7 @@ TORCHAO_CONFIGS = {
 }
 
 
+@pytest.mark.whole_model
 @pytest.mark.parametrize("name", TORCHAO_CONFIGS)
 def test_torchao_configs(name, monkeypatch):
     # torchao writes another graph on a host that has VNNI and lacks AMX.
@@ -228,6 +229,7 @@ def test_torchao_configs(name, monkeypatch):
         assert all(kernel in each for each in products)
 
 
+@pytest.mark.whole_model
 @pytest.mark.parametrize("is_dynamic", [False, True])
 def test_the_pt2e_flow(is_dynamic):
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack

@@ -23,6 +23,7 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
 
 
+@pytest.mark.whole_model
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_mnist_cnn_is_one_delegate(route):
     torch.manual_seed(0)
