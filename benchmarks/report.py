@@ -114,6 +114,15 @@ def _loading(rows: list[Row]) -> str:
     return _table(cells, ("What", "Time"))
 
 
+def _native(rows: list[Row]) -> str:
+    def cells(row: Row) -> dict[str, str]:
+        ours, python = row["native_ms"], row["python_ms"]
+        times = {"Native": f"{ours:,.3f}", "Python": f"{python:,.3f}"}
+        return {"Milliseconds": row["name"], "Ratio": f"{ours / python:.2f}"} | times
+
+    return _table(map(cells, rows), ("Milliseconds", "Native", "Python", "Ratio"))
+
+
 _TABLES: dict[str, Callable[[list[Row]], str]] = {
     "language": _rates,
     "conversations": _conversations,
@@ -121,6 +130,7 @@ _TABLES: dict[str, Callable[[list[Row]], str]] = {
     "diffusion": _times,
     "spectra": _times,
     "detection": _times,
+    "native": _native,
 }
 
 

@@ -1,12 +1,12 @@
 """Branches and loops give the same bits in libvkdelegate."""
 
-import c_api
 import flows
 import pytest
 from check_same_bits import both, clean_validation, library, path  # noqa: F401  (fixtures)
 from torch.export import Dim
 
 import vkdelegate
+from scripts import c_api
 
 
 @pytest.mark.parametrize("target", ["baseline", "this device"])

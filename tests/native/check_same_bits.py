@@ -6,7 +6,6 @@ import os
 from contextlib import contextmanager
 from pathlib import Path
 
-import c_api
 import encoder_decoders
 import language_models
 import numpy as np
@@ -20,6 +19,7 @@ from torch.utils import _pytree as pytree
 from vision import nms, random_boxes
 
 import vkdelegate
+from scripts import c_api
 from scripts.stress import stored
 from vkdelegate.api.model import open_model
 from vkdelegate.api.model_file import ModelFile
