@@ -1,5 +1,6 @@
-"""Times the native runtime beside Python's, once both have given the same bits. Needs `make native`.
+"""Times the native runtime beside Python's, once both have given the same bits.
 
+make native
 python -m benchmarks.native prepare FOLDER     export for this device
 python -m benchmarks.native measure FOLDER
 """

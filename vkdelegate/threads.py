@@ -35,10 +35,10 @@ def side_by_side(work: Callable[[_Item], object], items: Sequence[_Item]) -> Non
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
     """One core copies a large batch more slowly than the GPU runs it."""
-    count = min(target.nbytes // _PIECE_BYTES, _MOST_PIECES)
-    if count < 2:
+    if target.nbytes < 2 * _PIECE_BYTES or _MOST_PIECES < 2:
         target[...] = source
         return
+    count = min(target.nbytes // _PIECE_BYTES, _MOST_PIECES)
     axis = next((at for at, size in enumerate(target.shape) if size >= count), 0)
     pieces = list(map(_Piece, *(np.array_split(each, count, axis) for each in (target, source))))
     try:

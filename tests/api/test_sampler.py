@@ -129,9 +129,12 @@ def test_the_penalty_sees_the_prompt_and_the_answer_and_no_earlier_text(model):
         assert changed
 
 
-def test_a_step_draws_what_the_sampler_alone_would(model, monkeypatch):
+@pytest.mark.parametrize(
+    "settings", [Settings(2.0), Settings(2.0, top_k=4), Settings(2.0, top_p=0.6), EVERYTHING]
+)
+def test_a_step_draws_what_the_sampler_alone_would(model, monkeypatch, settings):
     def answer(seed):
-        return list(vkdelegate.generate(model, PROMPT, 12, seed=seed, **EVERYTHING._asdict()))
+        return list(vkdelegate.generate(model, PROMPT, 12, seed=seed, **settings._asdict()))
 
     expected = answer(1)
     assert answer(2) != expected == answer(1)
@@ -139,18 +142,26 @@ def test_a_step_draws_what_the_sampler_alone_would(model, monkeypatch):
     assert answer(1) == expected
 
 
-def test_a_step_is_one_call_whatever_the_settings(model, monkeypatch):
-    list(vkdelegate.generate(model, PROMPT, 2, temperature=1))
-    monkeypatch.delattr(GraphCompiler, "compile")
-    tokens = vkdelegate.generate(model, PROMPT, 2, **EVERYTHING._asdict())
+@pytest.mark.parametrize(
+    ("settings", "passes"),
+    [(Settings(), 4), (Settings(top_p=0.5), 7), (Settings(top_k=3), 7), (EVERYTHING, 10)],
+)
+def test_a_step_is_one_call_with_only_the_passes_that_it_needs(model, settings, passes):
+    tokens = vkdelegate.generate(model, PROMPT, 2, **settings._asdict())
     next(tokens)
     with Inspector(model).watching() as calls:
         next(tokens)
     (call,) = calls
     assert [port.shape for port in call.executable.outputs] == [(1,)]
     stages = [[each.kernel for each in stage] for stage in call.executable.stages]
-    assert all(any("sampler" in each for each in stage) for stage in stages[-10:]), stages
-    assert not any("sampler" in each for each in stages[-11]), stages
+    assert all(any("sampler" in each for each in stage) for stage in stages[-passes:]), stages
+    assert not any("sampler" in each for each in stages[-passes - 1]), stages
+
+
+def test_other_numbers_in_the_settings_need_no_plan(model, monkeypatch):
+    list(vkdelegate.generate(model, PROMPT, 2, temperature=1, top_k=2, top_p=0.3))
+    monkeypatch.delattr(GraphCompiler, "compile")
+    assert len(list(vkdelegate.generate(model, PROMPT, 2, **EVERYTHING._asdict()))) == 2
 
 
 def test_a_closed_model_samples_no_more(model):

@@ -145,6 +145,33 @@ def test_any_kernel_can_combine_four_neighbouring_results(kernel):
     assert record(network, [x]).compute_graph([to_array(x)]).nodes[-1].step.sink.code.is_gated
 
 
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("rows", [1, 3, 21])
+def test_a_gated_unit_is_the_sink_of_one_product(retune, rows, half):
+    retune(splits=(1,))
+    gate, up, both = nn.Linear(24, 40, bias=False), nn.Linear(24, 40), nn.Linear(24, 48)
+
+    def halves(x):
+        value, opening = both(x).split([24, 24], -1)
+        return value * F.gelu(opening)
+
+    for unit in (lambda x: F.silu(gate(x)) * up(x), halves):
+        kernels = check(lambda x, unit=unit: unit(x).softmax(-1), rand(1, rows, 24), half=half)
+        assert kernels[-2].startswith(("gemm", "matvec")) and len(kernels) <= 3  # with a copy
+
+
+def test_a_gated_unit_may_have_other_readers_and_unequal_parts():
+    layer = nn.Linear(8, 16)
+
+    def network(x):
+        whole = layer(x)
+        value, opening = whole.split([8, 8], -1)
+        wide, one = layer(x.cos()).split([15, 1], -1)
+        return whole, value, value * opening.sigmoid(), wide * one.sigmoid()
+
+    check(network, rand(5, 8))
+
+
 @pytest.mark.parametrize("teams", [False, True])
 @pytest.mark.parametrize(
     "layer",

@@ -6,7 +6,7 @@ Each has a slot of the cache. When one of them needs a token, the others take a 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -49,6 +49,7 @@ class Answer:
     def __post_init__(self) -> None:
         self.is_greedy = not self.settings.temperature and self.settings.repetition_penalty == 1
         self.words: Words = self.settings.words()
+        self.cuts = self.settings.cuts
         self._random = np.random.default_rng(self.seed)
         self.roll()
 
@@ -168,24 +169,32 @@ class Conversations:
         }
 
     def _step(self, model: Model, batch: dict[Slot, Answer]) -> None:
-        slots, answers = list(batch), batch.values()
-        starts = [len(slot.tokens) for slot in slots]
-        arguments = self._arguments([each.tokens[-1:] for each in answers], starts, slots)
-        samples = not any(each.edit for each in answers) and not all(a.is_greedy for a in answers)
-        if samples and self._sampler_of(model).can_step:
-            tokens = self._sampler_of(model).step(arguments, [each.words for each in answers])
+        """The GPU is idle while this runs, so it is one loop before the call and one after."""
+        latest, starts, words = [], [], []
+        edits = draws = has_top_k = has_top_p = False
+        for slot, answer in batch.items():
+            latest.append(answer.tokens[-1:])
+            starts.append(len(slot.tokens))
+            words.append(answer.words)
+            edits, draws = edits or answer.edit is not None, draws or not answer.is_greedy
+            has_top_k, has_top_p = has_top_k or answer.cuts[0], has_top_p or answer.cuts[1]
+        arguments = self._arguments(latest, starts, batch)
+        if is_drawn := draws and not edits and (sampler := self._sampler_of(model)).can_step:
+            tokens = sampler.step(model._loaded, arguments, words, (has_top_k, has_top_p))
         else:
-            rows = zip(answers, slots, self._forward.call(arguments, {}).tolist())
-            tokens = [self._choose(model, *row, is_first=False) for row in rows]
-        for slot, answer, token in zip(slots, answers, tokens):
+            tokens = self._forward.call(arguments, {}).tolist()
+        for (slot, answer), token in zip(batch.items(), tokens):
+            chosen = token if is_drawn else self._choose(model, answer, slot, token, False)
             slot.tokens.append(answer.tokens[-1])
             self._mark_used(slot)
-            self._accept(answer, token)
+            self._accept(answer, chosen)
 
-    def _arguments(self, tokens: Any, starts: list[int], slots: list[Slot]) -> list[Any]:
+    def _arguments(self, tokens: Any, starts: list[int], slots: Iterable[Slot]) -> list[Any]:
         """Those of `forward`."""
-        numbers = [[slot.number for slot in slots]] if len(self._slots) > 1 else []
-        return [np.array(each, np.int64) for each in (tokens, starts, *numbers)]
+        arguments = [np.array(tokens, np.int64), np.array(starts, np.int64)]
+        if len(self._slots) > 1:
+            arguments.append(np.array([slot.number for slot in slots], np.int64))
+        return arguments
 
     def _choose(
         self, model: Model, answer: Answer, slot: Slot, likeliest: int, is_first: bool

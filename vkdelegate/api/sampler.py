@@ -16,7 +16,7 @@ from vkdelegate.errors import only_our_errors
 from vkdelegate.format import pte
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role, Value
-from vkdelegate.kernels.sampler import SETTING_WORDS
+from vkdelegate.kernels.sampler import SETTING_WORDS, Cuts
 
 Words = NDArray[np.int32]
 
@@ -30,13 +30,13 @@ class Sampler:
     def __init__(self, loaded: LoadedFile, vocabulary: int, slots: int = 1) -> None:
         self._device, self._vocabulary, self._has_slots = loaded.device, vocabulary, slots > 1
         self._alone = loaded.delegate(_sampler_alone(vocabulary, slots))
-        step = _step_with_sampler(loaded)
-        self._step = step and loaded.delegate(step)
+        self._has_step = _step_with_sampler(loaded, (True, True)) is not None
+        self._steps: dict[Cuts, Any] = {}  # each leaves out the passes that its rows do not need
 
     @property
     def can_step(self) -> bool:
         """It cannot if the CPU runs some of the model."""
-        return self._step is not None
+        return self._has_step
 
     def draw(self, logits: NDArray[Any], text: list[int], slot: int, settings: Words) -> int:
         """The token after `text`, which the model has read into this slot."""
@@ -45,10 +45,14 @@ class Sampler:
         slots = [np.array([slot], np.int64)] * self._has_slots
         return self._run(self._alone, [logits.astype(np.float32), seen, *slots, settings])[0]
 
-    def step(self, arguments: list[NDArray[np.int64]], settings: list[Words]) -> list[int]:
+    def step(
+        self, loaded: LoadedFile, arguments: list[NDArray[Any]], settings: list[Words], cuts: Cuts
+    ) -> list[int]:
         """`forward`, for the tokens that were drawn last, and the next draws, in one call."""
+        if cuts not in self._steps and (graph := _step_with_sampler(loaded, cuts)):
+            self._steps[cuts] = loaded.delegate(graph)
         words = np.stack(settings) if self._has_slots else settings[0]
-        return self._run(self._step, [*arguments, words])
+        return self._run(self._steps[cuts], [*arguments, words])
 
     def _run(self, delegate: Any, inputs: list[Any]) -> list[int]:
         try:
@@ -69,11 +73,11 @@ def _sampler_alone(vocabulary: int, slots: int = 1) -> Graph:
         slot = _add_input(graph, Value("slot", DType.INT64, (1,)))
         after = _add_call(graph, DType.BOOL, "aten.index_put", before, (slot,), seen, False)
     graph.updates.append((before.index, after.index))
-    _add_sampler(graph, logits, seen, ())
+    _add_sampler(graph, logits, seen, (), (True, True))
     return graph
 
 
-def _step_with_sampler(loaded: LoadedFile) -> Graph | None:
+def _step_with_sampler(loaded: LoadedFile, cuts: Cuts) -> Graph | None:
     """`forward`, with settings as its last input, and drawn tokens in place of the likeliest."""
     method = loaded.file.method("forward")
     match method.instructions, list(loaded.file.graphs(method).values()):
@@ -98,13 +102,13 @@ def _step_with_sampler(loaded: LoadedFile) -> Graph | None:
         rows = graph.values[slots].shape
         logits = _add_call(graph, DType.FLOAT32, "aten.index_select", logits, 0, Ref(slots))
         seen = _add_call(graph, DType.BOOL, "aten.index_select", seen, 0, Ref(slots))
-    _add_sampler(graph, logits, seen, rows)
+    _add_sampler(graph, logits, seen, rows, cuts)
     return graph
 
 
-def _add_sampler(graph: Graph, logits: Ref, seen: Ref, rows: tuple[Any, ...]) -> None:
+def _add_sampler(graph: Graph, logits: Ref, seen: Ref, rows: tuple[Any, ...], cuts: Cuts) -> None:
     settings = _add_input(graph, Value("settings", DType.INT32, (*rows, SETTING_WORDS)))
-    tokens = _add_call(graph, DType.INT64, "generation.sample", logits, seen, settings).index
+    tokens = _add_call(graph, DType.INT64, "generation.sample", logits, seen, settings, cuts).index
     graph.values[tokens] = replace(graph.values[tokens], shape=rows or (1,))
     graph.outputs.append(tokens)
 

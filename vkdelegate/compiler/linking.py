@@ -96,6 +96,8 @@ class _Linker:
             is_float = all(each.is_float for each in sink[0].instructions if each.function == GIVEN)
             writer = _Writer(self, sink, is_float, 3)
             bodies["emit_vector" if is_float else "emit_long"] = writer.write()
+            if "touch_sink" in module.functions:
+                bodies["touch_sink"] = writer.touch()
         stub_bodies = [
             StubBody(stub, body) for stub, body in bodies.items() if stub in module.functions
         ]
@@ -125,11 +127,15 @@ class _Writer:
         self, linker: _Linker, outline: _Outline, is_vector: bool, parameters: int
     ) -> None:
         code, self._operands = outline
-        self._linker, self._code, self._parameters = linker, code, parameters
+        self._linker, self._code = linker, code
         self._width = code.width if is_vector and not code.is_gated else 1
-        self._is_vector = is_vector
+        self._is_vector, self._part = is_vector, 0
+        self._pushed: dict[Hashable, int] = {}  # the place of each among the linker's words
+        self._start(parameters)
+
+    def _start(self, parameters: int) -> None:
+        code, self._parameters = self._code, parameters
         self._numbers: dict[Statement, int] = {}
-        self._pushed: dict[Hashable, int] = {}
         column = self._call("index_across", _COLUMN, self._literal(4)) if code.is_gated else _COLUMN
         self._indices = self._split(_ROW, range(code.row_rank))
         self._indices += self._split(column, range(code.row_rank, len(code.shape) - code.is_gated))
@@ -137,9 +143,7 @@ class _Writer:
     def write(self) -> tuple[Statement, ...]:
         instructions = self._code.instructions
         if self._code.is_gated:
-            for part in range(self._code.shape[-1]):
-                self._indices[len(self._code.shape) - 1 :] = [self._literal(part)]
-                self._run(instructions)
+            self._run_parts()
             return tuple(self._numbers)
         values = self._run(instructions)
         if instructions[-1].function == STORE:
@@ -150,6 +154,33 @@ class _Writer:
             else ("same_long", (values[-1][0],))
         )
         return (*self._numbers, result)
+
+    def touch(self) -> tuple[Statement, ...]:
+        """A second body for a sink. See glsl/chain/touch.glsl."""
+        self._start(2)
+        self._indices += [self._literal(0)] * self._code.is_gated
+        total = self._call("from_bits", self._literal(0))
+        for each in self._code.instructions:
+            if each.function == LOAD and each.view and each.is_float and not each.arguments:
+                value = self._call(f"{self._binding(each, each.view)}_load", self._address(each))
+                total = self._call("float_add", total, value)
+        return (*self._numbers, ("float_add", (total, total)))
+
+    def _run_parts(self) -> None:
+        """Two neighbours are stored together, since a lone half takes atomics."""
+        code, pair = self._code, []
+        *work, store = code.instructions
+        is_plain = store.is_float and len(store.arguments) == 1
+        is_pair = is_plain and code.shape[-1] == 2 and code.target.has_aligned_runs(2)
+        for self._part in range(code.shape[-1]):
+            self._indices[len(code.shape) - 1 :] = [self._literal(self._part)]
+            if not is_pair:
+                self._run(code.instructions)
+                continue
+            pair += [] if self._part else [self._address(store)]
+            pair += self._to_store(self._run(work)[-store.arguments[0]])
+        if is_pair:
+            self._call("result_store2", *pair)
 
     def _run(self, instructions: Sequence[Instruction]) -> list[list[int]]:
         # Addresses come first, since they change with the input's shape and must not be literals.
@@ -175,9 +206,9 @@ class _Writer:
             words = self._linker.words
             if len(words) == self._linker.room:
                 return self._literal(word)
-            self._pushed[meaning] = self._call("pushed", self._literal(len(words)))
+            self._pushed[meaning] = len(words)
             words.append(word)
-        return self._pushed[meaning]
+        return self._call("pushed", self._literal(self._pushed[meaning]))
 
     def _split(self, index: int, dims: range) -> list[int]:
         indices = []
@@ -240,7 +271,9 @@ class _Writer:
         if function == NUMBER:
             return [self._number(number, is_float)] * self._width
         if function == GATE:
-            return [self._call(f"component_{'xyzw'[number]}", _GIVEN)]
+            return [
+                self._call(f"component_{'xyzw'[number % 4 + number // 4 * self._part]}", _GIVEN)
+            ]
         if function == GIVEN:
             return self._unpack(_GIVEN) if is_float else [_GIVEN]
         if view is None:
@@ -257,8 +290,8 @@ class _Writer:
             "" if is_float else "_long",
         )
         distances = arguments if function == LOAD else arguments[1:]
-        if function == STORE and self._operands[view.slot][1] is DType.FLOAT16:
-            arguments = [[self._for_packing(component) for component in arguments[0]]]
+        if function == STORE:
+            arguments = [self._to_store(arguments[0])]
         if self._width == 4 and not distances and self._code.is_vector(view):
             if function == STORE:
                 return [self._call(f"{accessor}4{suffix}", address, *arguments[0])]
@@ -267,6 +300,10 @@ class _Writer:
         stored = arguments[:1] if function == STORE else []
         components = zip(self._component_addresses(view, address, distances), *stored, strict=True)
         return [self._call(accessor + suffix, *component) for component in components]
+
+    def _to_store(self, values: list[int]) -> list[int]:
+        is_half = self._operands[self._code.target.slot][1] is DType.FLOAT16
+        return list(map(self._for_packing, values)) if is_half else values
 
     def _for_packing(self, value: int) -> int:
         """Storing a half rounds it, so it need not be rounded before."""

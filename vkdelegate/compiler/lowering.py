@@ -54,6 +54,7 @@ class Lowering:
                 rewrites.count_first,
                 rewrites.fuse_rms_norm,
                 partial(rewrites.merge_linears, target.features.max_binding_bytes),
+                partial(rewrites.pair_gates, target.features),
                 rewrites.fuse_attention,
                 rewrites.fuse_operands,
             )

@@ -3,7 +3,7 @@
 #pragma variant BIASED
 #pragma variant SUBGROUPS BIASED
 // Attention of one query to the filled part of a cache, or to one of SPLITS shares of that.
-// A team sums one quad of the value columns, and its members take turns through the keys.
+// Teams take turns through the keys, HELD at a time, and each member has one quad of the columns.
 //
 // The source is [batch, query, head] by parts of WIDTH: the facts; the query; and with APPENDS its
 // key and value, which this kernel stores. The facts are how many keys the call's first query has,
@@ -40,26 +40,24 @@ layout(constant_id = 4) const uint HEADS_PER_KEY_HEAD = 1;
 layout(constant_id = 6) const bool CAUSAL = true;  // each query has one key more than the last
 layout(constant_id = 7) const bool HAS_SLOTS = false;
 layout(constant_id = 8) const bool HAS_SINKS = false;
+// The keys and values of which an invocation holds a quad.
+layout(constant_id = 5) const uint HELD = 8;
 
 #define Partial vec4
-bool seeking_maximum;
-Partial combine(Partial a, Partial b) { return seeking_maximum ? max(a, b) : a + b; }
+Partial combine(Partial a, Partial b) { return a + b; }
 
 #include "lib/team.glsl"
 
 const uint FACTS = 0, QUERY = 1, KEY = 2, VALUE = 3;
-const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2;
-// In each step an invocation loads HELD quads of one key, and one quad of HELD values.
-layout(constant_id = 5) const uint HELD = 8;
-const uint STEP_KEYS = TEAM_SIZE * HELD, KEY_SHARERS = TEAMS / HELD;
+const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2, SCORE_QUADS = (HELD + 3) / 4;
 const float LOWEST = -1e37;
 
 shared vec4 given[(VALUE + 1) * QUADS];
-shared float partial_scores[GROUP_SIZE];
+shared float peaks[TEAMS], totals[TEAMS];
 
-uint head, position, key_start, value_start, quad;
+uint head, position, key_start, value_start, team, quad;
 float highest = LOWEST, total = 0;  // scores are in units of log 2
-vec4 sums = vec4(0);
+vec4 query, sums = vec4(0);
 
 float bias_of(uint key) {
 #ifdef BIASED
@@ -69,52 +67,71 @@ float bias_of(uint key) {
 #endif
 }
 
-void attend_step(uint first, uint end) {
-    uint own_key = min(first + invocation_index() / KEY_SHARERS, end - 1);
-    vec4 values[HELD];
-    float score = 0;
-    [[unroll]] for (uint i = 0; i < HELD; i++) {
-        values[i] = cache_load4(value_start + min(first + i * TEAM_SIZE + team_member(), end - 1) * WIDTH + quad * 4);
-        uint wanted = i * KEY_SHARERS + invocation_index() % KEY_SHARERS, at = min(wanted, QUADS - 1);
-        float product = dot(given[QUERY * QUADS + at], cache_load4(key_start + own_key * WIDTH + at * 4));
-        score += wanted < QUADS ? product : 0;
-    }
-    barrier();
-    partial_scores[invocation_index()] = CAP_BITS == 0 ? score_of(score) : score;
-    barrier();
+// This member's part of the query's product with a key.
+float part_of_product(vec4 key) { return TEAM_SIZE == QUADS || team_member() < QUADS ? dot(query, key) : 0; }
 
-    float scores[HELD], raised = highest;
-    [[unroll]] for (uint i = 0; i < HELD; i++) {
-        scores[i] = 0;
-        [[unroll]] for (uint j = 0; j < KEY_SHARERS; j++) scores[i] += partial_scores[(i * TEAM_SIZE + team_member()) * KEY_SHARERS + j];
-        scores[i] = (CAP_BITS == 0 ? scores[i] : score_of(scores[i])) + bias_of(min(first + i * TEAM_SIZE + team_member(), end - 1));
-        raised = max(raised, scores[i]);
-    }
+void raise_to(float raised) {
     float shrink = exp2(highest - raised);
     highest = raised;
     total *= shrink;
     sums *= shrink;
+}
+
+void attend_step(uint first, uint end) {
+    vec4 values[HELD], scores[SCORE_QUADS];
+    scores[0] = vec4(0);
     [[unroll]] for (uint i = 0; i < HELD; i++) {
-        float weight = first + i * TEAM_SIZE + team_member() < end ? exp2(scores[i] - highest) : 0;
+        uint at = min(first + i, end - 1) * WIDTH + quad * 4;
+        scores[i / 4][i % 4] = part_of_product(cache_load4(key_start + at));
+        values[i] = cache_load4(value_start + at);
+    }
+    [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++) scores[i] = team_reduce(scores[i]);
+    float raised = highest;
+    [[unroll]] for (uint i = 0; i < HELD; i++) {
+        scores[i / 4][i % 4] = score_of(scores[i / 4][i % 4]) + bias_of(min(first + i, end - 1));
+        raised = max(raised, scores[i / 4][i % 4]);
+    }
+    raise_to(raised);
+    [[unroll]] for (uint i = 0; i < HELD; i++) {
+        float weight = first + i < end ? exp2(scores[i / 4][i % 4] - highest) : 0;
         total += weight;
         sums += weight * values[i];
     }
 }
 
-// Other workgroups cannot see what this one stores, so each takes the new token from the source.
-void attend_new_token() {
-    highest = 0;
-    for (uint at = 0; at < QUADS; at++) highest += dot(given[QUERY * QUADS + at], given[KEY * QUADS + at]);
-    highest = score_of(highest) + bias_of(position);
-    total = 1;
-    sums = given[VALUE * QUADS + quad];
+void attend_once(float score, vec4 value) {
+    raise_to(max(highest, score));
+    float weight = exp2(score - highest);
+    total += weight;
+    sums += weight * value;
 }
 
-void attend_sink() {
-    float sink = in_log2(given[FACTS].z), raised = max(highest, sink), shrink = exp2(highest - raised);
-    highest = raised;
-    total = total * shrink + exp2(sink - raised);
-    sums *= shrink;
+// Other workgroups cannot see what this one stores, so each takes the new token from the source.
+void append(bool attends, bool stores) {
+    vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad];
+    float product = team_reduce(vec4(part_of_product(key))).x;
+    if (!attends) return;
+    attend_once(score_of(product) + bias_of(position), value);
+    if (!stores || team_member() >= QUADS) return;
+    cache_store4(key_start + position * WIDTH + quad * 4, key.x, key.y, key.z, key.w);
+    cache_store4(value_start + position * WIDTH + quad * 4, value.x, value.y, value.z, value.w);
+}
+
+// Leaves the workgroup's sums with its first team.
+void gather_teams() {
+    if (team_member() == 0) peaks[team] = highest;
+    barrier();
+    float peak = highest;
+    for (uint other = 0; other < TEAMS; other++) peak = max(peak, peaks[other]);
+    raise_to(peak);
+    partials[invocation_index()] = sums;
+    if (team_member() == 0) totals[team] = total;
+    barrier();
+    if (team != 0) return;
+    for (uint other = 1; other < TEAMS; other++) {
+        sums += partials[other * TEAM_SIZE + team_member()];
+        total += totals[other];
+    }
 }
 
 void run() {
@@ -124,33 +141,28 @@ void run() {
     barrier();
 
     uint queries = APPENDS ? 1 : p.queries;
-    uint query = row / HEADS % queries, slot = HAS_SLOTS ? uint(given[FACTS].y) : row / HEADS / queries;
+    uint later = row / HEADS % queries, slot = HAS_SLOTS ? uint(given[FACTS].y) : row / HEADS / queries;
     head = row % HEADS;
     key_start = p.cache_offset + (slot * HEADS + head) / HEADS_PER_KEY_HEAD * 2 * p.capacity * WIDTH;
     value_start = key_start + p.capacity * WIDTH;
-    quad = min(invocation_index() % TEAMS, QUADS - 1);
-    bool has_room = given[FACTS].x > 0, leads = team_member() == 0 && invocation_index() < QUADS;
-    position = has_room ? uint(given[FACTS].x) - 1 + (CAUSAL ? query : 0) : 0;
+    team = invocation_index() / TEAM_SIZE;
+    quad = min(team_member(), QUADS - 1);
+    query = given[QUERY * QUADS + quad];
+    bool has_room = given[FACTS].x > 0;
+    position = has_room ? uint(given[FACTS].x) - 1 + (CAUSAL ? later : 0) : 0;
 
-    if (APPENDS && split == 0 && leads) {
-        if (has_room && head % HEADS_PER_KEY_HEAD == 0) {
-            vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad];
-            cache_store4(key_start + position * WIDTH + quad * 4, key.x, key.y, key.z, key.w);
-            cache_store4(value_start + position * WIDTH + quad * 4, value.x, value.y, value.z, value.w);
-        }
-        attend_new_token();
-    }
-    if (HAS_SINKS && split == 0 && leads) attend_sink();
+    bool has_extras = split == 0 && team == TEAMS - 1;  // the team with the fewest keys
+    if (APPENDS) append(has_extras, has_room && head % HEADS_PER_KEY_HEAD == 0);
+    if (HAS_SINKS && has_extras) attend_once(in_log2(given[FACTS].z), vec4(0));
+
     uint oldest = position + 1 - min(position + 1, p.window), newest_end = APPENDS ? position : position + 1;
     uint share = ceil_div(newest_end - oldest, SPLITS), end = min(oldest + (split + 1) * share, newest_end);
-    for (uint first = oldest + split * share; first < end; first += STEP_KEYS) attend_step(first, end);
+    // Teams that need no barrier stop with their subgroup.
+    uint leader = TEAM_SIZE <= SUBGROUP_SIZE ? (invocation_index() & ~(SUBGROUP_SIZE - 1)) / TEAM_SIZE : 0;
+    for (uint first = oldest + split * share; first + leader * HELD < end; first += TEAMS * HELD) attend_step(first + team * HELD, end);
 
-    seeking_maximum = true;
-    float reference = team_reduce(vec4(highest)).x, shrink = exp2(highest - reference);
-    seeking_maximum = false;
-    total = team_reduce(vec4(total * shrink)).x;
-    sums = team_reduce(sums * shrink);
-    if (!leads) return;
+    gather_teams();
+    if (invocation_index() >= QUADS) return;
     emit4(group_index(), quad * 4, WIDTH, SPLITS == 1 ? sums / total : sums);
-    if (SPLITS > 1 && quad == 0) emit4(group_index(), WIDTH, WIDTH + 4, vec4(reference / LOG2_E, total, 0, 0));
+    if (SPLITS > 1 && quad == 0) emit4(group_index(), WIDTH, WIDTH + 4, vec4(highest / LOG2_E, total, 0, 0));
 }

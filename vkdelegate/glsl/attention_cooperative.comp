@@ -15,6 +15,7 @@
 layout(constant_id = 10) const uint DOWN = 1;
 // Whether the tiles in which no key is hidden get a loop of their own: faster, but twice the code.
 layout(constant_id = 11) const bool TWO_LOOPS = false;
+layout(constant_id = 12) const bool ALL_OPEN = false;  // that loop takes every tile
 
 const float HEADROOM = 8;  // weights stay below 256, far inside float16
 
@@ -259,7 +260,7 @@ void run() {
 
     uint key = start_key;
     [[dont_unroll]] for (; TWO_LOOPS && is_open(key, first_query, TILE_QUERIES); key += TILE_KEYS) attend(key, false);
-    [[dont_unroll]] for (; key < end_key; key += TILE_KEYS) {
+    [[dont_unroll]] for (; !ALL_OPEN && key < end_key; key += TILE_KEYS) {
         bool may_hide_keys = TWO_LOOPS || !is_open(key, first_own_query, OWN_QUERIES);
         attend(key, may_hide_keys);
     }

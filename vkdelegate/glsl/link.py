@@ -1,7 +1,7 @@
 """Fuses element-wise work into a compiled shader, without a shader compiler.
 
 A kernel calls stubs such as `emit_vector`. Linking replaces a stub's body with straight-line calls
-of the shader's other GLSL functions, and drops every function that is then unreachable.
+of the shader's other GLSL functions, and drops every function and declaration that is then unused.
 """
 
 from __future__ import annotations
@@ -88,19 +88,34 @@ class LinkedShader:
             stub_body = self._stub_bodies.get(function.identifier)
             bodies += writer.fill(function, stub_body) if stub_body else function.body.words
             decorations += function.body.decorations
+        entry_point = self._entry_point()
+        declared = self._declarations({*bodies, *entry_point, *module.modes})
         sections = [
             module.capabilities,
             requirements,
             module.imports,
-            self._entry_point(),
+            entry_point,
             modes,
-            module.annotations,
+            module.modes,
+            *[module.annotations.get(identifier, ()) for identifier in declared],
             decorations,
-            module.declarations,
+            *[module.declarations[identifier] for identifier in declared],
             writer.constants,
             bodies,
         ]
         return assembled(module.header, writer.next_id, sections)
+
+    def _declarations(self, words: set[int]) -> list[int]:
+        """Those that code with these words may need. A literal that looks like an identifier only
+        keeps one too many."""
+        module, found = self.module, []
+        words |= module.built_ins
+        for identifier, declaration in reversed(module.declarations.items()):
+            # Guards and literals are made of these two types.
+            if identifier in words or declaration[0] & 0xFFFF in (Op.TYPE_BOOL, Op.TYPE_INT):
+                words.update(declaration)
+                found.append(identifier)
+        return found[::-1]
 
     def _entry_point(self) -> tuple[int, ...]:
         """Newer SPIR-V lists buffers there, and the pipeline's layout has only those in use."""

@@ -13,6 +13,7 @@ layout(push_constant) uniform Parameters {
 INPUT(0, b)
 
 #include "chain/chain.glsl"
+#include "chain/touch.glsl"
 
 layout(constant_id = 0) const uint ROWS = 1;
 layout(constant_id = 1) const bool B_IS_K_BY_N = false;
@@ -34,10 +35,14 @@ mat4 load_block(uint start, uint depth, uint column) {
 }
 
 void run() {
-    uint quads = ceil_div(p.n, 4), column = team_index() % quads * 4;
-    uint batch = min(team_index() / quads, p.batches - 1);
-    uint start = p.b_offset + batch / p.inner_batches * p.b_strides[0] + batch % p.inner_batches * p.b_strides[1];
+    uint quads = ceil_div(p.n, 4), column = team_index() * 4, batch = 0, start = p.b_offset;
+    if (team_index() >= quads) {  // a small product should not wait for these divisions
+        column = team_index() % quads * 4;
+        batch = min(team_index() / quads, p.batches - 1);
+        start += batch / p.inner_batches * p.b_strides[0] + batch % p.inner_batches * p.b_strides[1];
+    }
 
+    float touched = touch_sink(batch * ROWS, column);
     vec4 sums[ROWS];
     [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] = vec4(0);
     for (uint first = team_member() * 4; first < p.k; first += UNROLL * TEAM_SIZE * 4) {
@@ -51,8 +56,9 @@ void run() {
             }
         }
     }
+    sums[0].x += zero_after(touched, p.k);
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         vec4 total = team_reduce(sums[row]);
-        if (team_member() == 0 && team_index() / quads < p.batches) emit4(batch * ROWS + row, column, p.n, total);
+        if (team_member() == 0 && team_index() < quads * p.batches) emit4(batch * ROWS + row, column, p.n, total);
     }
 }

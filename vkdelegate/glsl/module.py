@@ -12,7 +12,7 @@ from vkdelegate.glsl.instructions import NO_CONTRACTION, SPEC_ID, Op, Words, wor
 
 PUSH_CONSTANT_BYTES = 128
 
-_NON_WRITABLE, _BINDING, _OFFSET = 24, 33, 35
+_BUILT_IN, _NON_WRITABLE, _BINDING, _OFFSET = 11, 24, 33, 35
 _PUSH_CONSTANT_CLASS = 9
 _ARITHMETIC = range(126, 149)  # OpSNegate to OpDot
 _DEBUG_OPS = frozenset({Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME})
@@ -80,8 +80,11 @@ class Module:
         self.capabilities: list[int] = []
         self.imports: list[int] = []  # from there to the entry point
         self.entry_point: Words = ()
-        self.annotations: list[int] = []  # from there to the types
-        self.declarations: list[int] = []  # types, constants and global variables
+        self.modes: list[int] = []  # from there to the decorations
+        # Types, constants and global variables, and the decorations of each, by identifier.
+        self.declarations: dict[int, Words] = {}
+        self.annotations: dict[int, list[int]] = defaultdict(list)
+        self.built_ins: set[int] = set()
         self.type_names: dict[int, str] = {}
         self.pointees: dict[int, int] = {}
         self.functions: dict[str, Function] = {}
@@ -139,8 +142,18 @@ class Module:
         elif Op.TYPE_VOID <= op <= Op.TYPE_POINTER:
             self._read_type(op, operands[0], operands[1:])
         if op not in _DEBUG_OPS:
-            preamble = self.annotations if self.entry_point else self.imports
-            (self.declarations if self._definitions else preamble).extend(instruction)
+            self._keep(op, instruction)
+
+    def _keep(self, op: int, instruction: Words) -> None:
+        if op in (Op.DECORATE, Op.MEMBER_DECORATE):
+            self.annotations[instruction[1]] += instruction
+            if op == Op.DECORATE and instruction[2] == _BUILT_IN:
+                self.built_ins.add(instruction[1])
+        elif self._definitions:
+            is_type = Op.TYPE_VOID <= op <= Op.TYPE_FUNCTION or op == Op.TYPE_COOPERATIVE_MATRIX
+            self.declarations[instruction[1 if is_type else 2]] = instruction
+        else:
+            (self.modes if self.entry_point else self.imports).extend(instruction)
 
     def _read_type(self, op: int, identifier: int, operands: Words) -> None:
         self._definitions[identifier] = operands

@@ -23,6 +23,7 @@ INPUT(0, weights)
 INPUT(1, scales)
 
 #include "chain/chain.glsl"
+#include "chain/touch.glsl"
 #include "packed/chunks.glsl"
 
 const uint PLAIN = 0, NORMALIZED = 1, BLOCK_SCALED = 2, CHOSEN = 3, STANDARDIZED = 4;
@@ -146,6 +147,7 @@ void run() {
     uint end = MODE == CHOSEN ? min(start + 1, p.rows) : p.rows, column = (team_index() - start * row_teams) * 4;
     for (uint first_row = start; first_row < end; first_row += ROWS) {
         uint matrix = MODE == CHOSEN ? uint(fetch4(first_row * PARTS + 1, 0, p.k, 0).x) : 0;
+        float touched = touch_sink(first_row, column < p.n ? column : 0);
         squares = vec4(0);
         [[unroll]] for (uint row = 0; row < ROWS; row++) sums[row] = vec4(0);
         for (uint first = 0; first < p.k / CHUNK; first += SLAB_CHUNKS) {
@@ -159,6 +161,7 @@ void run() {
                 multiply_chunks(turn, first + turn * TEAM_SIZE + team_member() < p.k / CHUNK);
             }
         }
+        sums[0].x += zero_after(touched, p.k);
         vec4 factors = MODE == NORMALIZED ? inversesqrt(team_reduce(squares) / float(p.k) + p.epsilon) : vec4(1);
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
             vec4 total = team_reduce(sums[row]) * factors[row];

@@ -33,6 +33,7 @@ layout(constant_id = 1) const uint TOKENS_EACH = 4;
 const uint SHARPNESS = 0, TOP_K = 1, TOP_P = 2, LEAST_EXPONENT = 3, PENALTY = 4, UNIFORM = 5;
 const uint PEAK = 8, KTH_KEY = 9, EXCESS = 10, CUTS = 16, HISTOGRAMS = 64;
 const uint BINS = 256, BINS_EACH = BINS / GROUP_SIZE;
+const uint COPIES = 4;  // of each histogram, since atomics on one cache line take turns
 const uint TIE_BINS = BINS / 2;  // the last histogram has two bins for each workgroup
 
 float setting(uint word) { return uintBitsToFloat(work_words[word]); }
@@ -130,26 +131,21 @@ shared uint group_peak;
 
 bool is_leader() { return group_index() == 0 && invocation_index() == 0; }
 
-#define ADD_LONG(words, at, amount) {                                       \
-    uint carry = uint(atomicAdd(words[at], amount.x) > ~amount.x);          \
-    if (amount.y + carry != 0) atomicAdd(words[at + 1], amount.y + carry);  \
-}
-
 // Adds up the next digit of the keys that start like `cut`, and are no worse than `worst`.
 void tally(uint cut, uint worst, uint peak) {
     uint shift = shift_of(p.pass_number), settled = ~0xFFu << shift;
     [[unroll]] for (uint i = 0; i < 2 * BINS_EACH; i++) tallies[i * GROUP_SIZE + invocation_index()] = 0;
     barrier();
     [[unroll]] for (uint i = 0; i < TOKENS_EACH; i++) {
-        Long amount = Long(STAGE == COUNT ? 1 : mass_of(keys[i], peak), 0);
-        uint at = 2 * (keys[i] >> shift & 0xFFu);
-        if ((keys[i] & settled) == cut && keys[i] <= worst && amount.x != 0) ADD_LONG(tallies, at, amount)
+        uint amount = STAGE == COUNT ? 1 : mass_of(keys[i], peak), at = 2 * (keys[i] >> shift & 0xFFu);
+        if ((keys[i] & settled) != cut || keys[i] > worst || amount == 0) continue;
+        if (atomicAdd(tallies[at], amount) > ~amount) atomicAdd(tallies[at + 1], 1u);  // the carry
     }
     barrier();
-    [[unroll]] for (uint i = 0; i < BINS_EACH; i++) {
-        uint bin = i * GROUP_SIZE + invocation_index(), at = 2 * bin_pair(p.pass_number, bin);
-        Long amount = Long(tallies[2 * bin], tallies[2 * bin + 1]);
-        if (amount != Long(0)) ADD_LONG(work_words, at, amount)
+    [[unroll]] for (uint i = 0; i < 2 * BINS_EACH; i++) {
+        uint word = i * GROUP_SIZE + invocation_index(), bin = word / 2;
+        uint limb = limbs_of(Long(tallies[2 * bin], tallies[2 * bin + 1]))[word % 2];
+        if (limb != 0) atomicAdd(work_words[2 * bin_pair(p.pass_number, group_index() % COPIES, 0) + word], limb);
     }
 }
 
@@ -207,14 +203,14 @@ void sum() {
         Long mass = Long(kept_mass(cut.key, peak, cut.key, true), 0);
         if (is_leader() && mass.x != 0) {
             Long needed = long_multiply(long_add(long_floor_divide(cut.within, mass), Long(1, 0)), mass);
-            work_pairs[EXCESS / 2] = long_subtract(work_pairs[bin_pair(p.pass_number - 1, cut.key & 0xFFu)], needed);
+            work_pairs[EXCESS / 2] = long_subtract(read_bin(p.pass_number - 1, cut.key & 0xFFu), needed);
         }
     }
     store_cut(cut);
     Long before = scan(kept_total(peak, cut.key, false)).total, ties = scan(kept_total(peak, cut.key, true)).total;
     if (invocation_index() == 0 && first_token(group_index()) < p.tokens) {
-        work_pairs[bin_pair(p.pass_number, group_index())] = before;
-        work_pairs[bin_pair(p.pass_number, TIE_BINS + group_index())] = ties;
+        work_pairs[bin_pair(p.pass_number, 0, group_index())] = limbs_of(before);
+        work_pairs[bin_pair(p.pass_number, 0, TIE_BINS + group_index())] = limbs_of(ties);
     }
 }
 

@@ -135,8 +135,9 @@ def best(logits: Tensor) -> Tensor:
 
     It takes two stages, so that many workgroups share the search.
     """
-    padding = -logits.shape[-1] % _SEARCH_WIDTH
-    padded = torch.nn.functional.pad(logits, (0, padding), value=-torch.inf)
+    # Unlike `pad`, this lets the logits be made in their place.
+    padding = logits.new_full((*logits.shape[:-1], -logits.shape[-1] % _SEARCH_WIDTH), -torch.inf)
+    padded = torch.cat([logits, padding], -1)
     peaks, columns = padded.unflatten(-1, (-1, _SEARCH_WIDTH)).max(-1)
     part = peaks.argmax(-1, keepdim=True)  # any NaN counts as the maximum
     token = part * _SEARCH_WIDTH + columns.gather(-1, part)

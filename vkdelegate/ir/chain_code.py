@@ -19,7 +19,8 @@ STORE = "store"  # takes the value and, optionally, what to add to the address
 POSITION = "position"  # a view's address as a value
 NUMBER = "number"
 GIVEN = "given"  # the kernel's result
-GATE = "gate"  # one of four neighbouring results of the kernel: that of its `number`
+# One of the kernel's four neighbouring results: `number % 4`, and `number // 4` on for each part.
+GATE = "gate"
 SAME = "same"
 
 CHECK = "long_checked"  # the one function that binds the fault flag
@@ -38,6 +39,11 @@ class View(NamedTuple):
     def last(self, shape: Shape) -> int:
         steps = sum(map(mul, shape, self.strides)) - sum(self.strides)
         return self.offset + steps + self.extra_reach
+
+    def has_aligned_runs(self, length: int) -> bool:
+        """Whether that many neighbours in the last dimension are one aligned run in memory."""
+        *outer, inner = self.strides or (0,)
+        return inner == 1 and not any(value % length for value in (self.offset, *outer))
 
 
 class Instruction(NamedTuple):
@@ -71,7 +77,7 @@ class ChainCode:
         self.accesses: list[View] = []  # the loads, then the store if there is one
         self.loads: list[View] = []
         self.checks = False
-        # Its last dimension then counts what it makes of each four results of the kernel.
+        # Its last dimension then counts the parts that it makes of each four results of the kernel.
         self.is_gated = False
         for function, _, _, view, _ in instructions:
             if view is None:
@@ -89,11 +95,7 @@ class ChainCode:
         return self.accesses[-1]
 
     def is_vector(self, view: View) -> bool:
-        """Whether four components of `view` are one aligned run in memory."""
-        *outer, inner = view.strides or (0,)
-        return (
-            inner == 1 and self.width == 4 and not any(value % 4 for value in (view.offset, *outer))
-        )
+        return self.width == 4 and view.has_aligned_runs(4)
 
 
 @memoized

@@ -64,7 +64,7 @@ def splice(host: Chain, storage: Storage, guest: Chain) -> Chain | None:
 def gated(sink: Chain, reader: Chain) -> Chain | None:
     """`reader` as a kernel's sink, if it combines each four neighbours that `sink` stores.
 
-    A recurrent cell does so with its gates, and makes one or two values of them.
+    A recurrent cell makes one or two values of its four gates, and a gated unit one of each pair.
     """
     slot = reader.storages.index(sink.stored)
     code = _gated(sink.code, reader.code, slot)
@@ -74,39 +74,41 @@ def gated(sink: Chain, reader: Chain) -> Chain | None:
 @memoized
 def _gated(sink: ChainCode, reader: ChainCode, slot: int) -> ChainCode | None:
     is_plain = len(sink.instructions) == 2 and sink.instructions[0] == Instruction(GIVEN, True)
+    if not is_plain or sink.width != 4 or sink.target[1:] != (0, dense_strides(sink.shape), 0):
+        return None
+    rows, columns = prod(sink.shape[: sink.row_rank]), prod(sink.shape[sink.row_rank :])
+    last = max(view for view in reader.loads if view.slot == slot)
+    aligned = _align(reader, last, ChainCode((rows, columns // 4, 4), 0, ()), ())
+    if aligned is None:
+        return None
+    reader, (_, _, strides, _), _ = aligned
     views = [view for view in reader.loads if view.slot == slot]
-    strides, size = views[0].strides, prod(sink.shape)
-    moving = sorted(
-        (dim for dim, step in enumerate(strides) if step), key=lambda dim: -strides[dim]
-    )
+    by_stride = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    moving = [dim for dim in by_stride if strides[dim] >= 4]
+    within = by_stride[len(moving) :]  # a quad
     shape = tuple(reader.shape[dim] for dim in moving)
-    repeated = [dim for dim, step in enumerate(strides) if not step]
-    rows = [prod(shape[:rank]) for rank in range(len(shape) + 1)]
+    counts = [prod(shape[:rank]) for rank in range(len(shape) + 1)]
     if not (
-        is_plain
-        and sink.width == 4
-        and sink.target[1:] == (0, dense_strides(sink.shape), 0)
-        and all(view.offset < 4 and view[2:] == (strides, 0) for view in views)
-        and (4 * rows[-1], *[strides[dim] for dim in moving])
-        == (size, *dense_strides((*shape, 4))[:-1])
-        and prod(sink.shape[: sink.row_rank]) in rows
-        and len(repeated) <= 1
-        and (parts := prod(reader.shape[dim] for dim in repeated)) <= 4
+        all(view.offset < 4 and view[2:] == (strides, 0) for view in views)
+        and (4 * counts[-1], *[strides[dim] for dim in moving])
+        == (rows * columns, *dense_strides((*shape, 4))[:-1])
+        and rows in counts
+        and len(within) <= 1
+        and (parts := prod(reader.shape[dim] for dim in within)) <= 4
     ):
         return None
 
     def reordered(view: View) -> View:
-        steps = *[view.strides[dim] for dim in moving], sum(view.strides[dim] for dim in repeated)
+        steps = *[view.strides[dim] for dim in moving], sum(view.strides[dim] for dim in within)
         return view._replace(slot=view.slot - (view.slot > slot), strides=steps)
 
     instructions = [
-        Instruction(GATE, True, number=each.view.offset)
+        Instruction(GATE, True, number=each.view.offset + 4 * reordered(each.view).strides[-1])
         if each.view in views and each.view
         else each
         for each in reader.instructions
     ]
-    row_rank = rows.index(prod(sink.shape[: sink.row_rank]))
-    return ChainCode((*shape, parts), row_rank, with_views(instructions, reordered))
+    return ChainCode((*shape, parts), counts.index(rows), with_views(instructions, reordered))
 
 
 @memoized

@@ -106,7 +106,9 @@ def flash_attention(
             _cooperative_constants(tile, features, query.shape[3], width) for tile in suitable
         )
         if constants := next(filter(None, options), None):
-            constants["TWO_LOOPS"] = keys >= builder.tuning.keys_for_two_loops and not window
+            is_long = keys >= builder.tuning.keys_for_two_loops and not window
+            constants["TWO_LOOPS"] = is_long
+            constants["ALL_OPEN"] = is_long and plain and keys % constants["TILE_KEYS"] == 0
     half = constants is not None
     constants = constants or portable_tiling(
         builder.target, batches * heads, queries, query.shape[3], width

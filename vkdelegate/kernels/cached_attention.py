@@ -22,7 +22,8 @@ from vkdelegate.kernels.launch import (
 from vkdelegate.kernels.operands import with_aligned_rows
 
 WIDEST_HEAD = 512
-_MOST_HELD = 8  # the shader needs as many teams
+_MOST_HELD = 8
+_SMALLEST_TEAM = 8  # one team adds up the others, which must therefore be few
 _BUFFERS_TO_APPEND_WITH_A_BIAS = 5
 
 
@@ -108,7 +109,7 @@ def _by_rows(
         min(ceil_div(most_keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
     )
     held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
-    teams = max(power_of_two_above(width // 4), _MOST_HELD)
+    team = max(power_of_two_above(width // 4), _SMALLEST_TEAM)
     affordable = power_of_two_below(tuning.filling_invocations // rows)
     size = group_size(features, min(max(affordable, 128), 512))
     columns = width if splits == 1 else width + 4
@@ -125,7 +126,7 @@ def _by_rows(
     step = Step(
         shader,
         rows * splits,
-        {"GROUP_SIZE": size, "TEAM_SIZE": size // teams, "INTERLEAVED": True}
+        {"GROUP_SIZE": size, "TEAM_SIZE": team}
         | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
         | {"HELD": held, "SPLITS": splits, "APPENDS": bool(appended)}
         | use.constants,

@@ -63,6 +63,20 @@ def stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
     return result
 
 
+def interleaved(builder: Builder, *parts: Tensor) -> Tensor:
+    """The rows of two parts in turn, or those of the two halves of one."""
+    if len(parts) == 1:
+        halves = parts[0].unflatten(0, (2, parts[0].shape[0] // 2))
+        parts = halves.select(0, 0), halves.select(0, 1)
+    first, second = parts
+    result = builder.empty((2 * first.shape[0], *first.shape[1:]), first.dtype)
+    if first.storage.dtype is second.storage.dtype:
+        result.storage.store_like(first.storage)
+    for at, part in enumerate(parts):
+        builder.write(result.narrow(0, at, first.shape[0], step=2), part)
+    return result
+
+
 def row_strides(name: str, tensor: Tensor) -> PushConstantDataInfo:
     """The strides of two batch dimensions and of the rows: those of the tensor's first column."""
     return PushConstantDataInfo(f"{name}_strides", tensor.select(3, 0), "strides")

@@ -1,4 +1,4 @@
-"""Draws a token from each row of logits. Settings are data, so one executable serves them all."""
+"""Draws a token from each row of logits. Settings are data, so few executables serve them all."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from vkdelegate.kernels.launch import group_size
 
 # These follow glsl/sampler.comp.
 SETTING_WORDS, _UNIFORM = 8, 5
-_PASSES = ("count",) * 4 + ("weigh",) * 4 + ("sum",)
+_DIGITS = 4
+_PASSES = ("count",) * _DIGITS + ("weigh",) * _DIGITS + ("sum",)
 _STAGES = ("count", "weigh", "sum")
-_BINS, _HEADER_WORDS = 256, 64
+_BINS, _COPIES, _HEADER_WORDS = 256, 4, 64
 _MOST_GROUPS = _BINS // 2
 _SPACING = BINDING_ALIGNMENT // 8  # between drawn tokens, which gives each a binding of its own
 
 MOST_TOKENS = 1 << 22  # an invocation holds its share of them in registers
 _LARGEST = 2.0**126  # both it and its reciprocal are normal floats
+
+Cuts = tuple[bool, bool]  # whether there may be a top-k, and a top-p
 
 
 class Settings(NamedTuple):
@@ -37,6 +40,10 @@ class Settings(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+
+    @property
+    def cuts(self) -> Cuts:
+        return bool(self.top_k), self.top_p < 1 or not self.temperature
 
     def words(self, uniform: float = 0.0) -> NDArray[np.int32]:
         """What the shader reads."""
@@ -61,11 +68,11 @@ def set_uniform(words: NDArray[np.int32], uniform: float) -> None:
     words.view(np.uint32)[_UNIFORM] = int(uniform * 2**32)
 
 
-def draw(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
+def draw(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor, cuts: Cuts) -> Tensor:
     """Each row's token, or -1 if its highest logit is not finite. All three are dense matrices."""
     rows, vocabulary = logits.shape
     # A row's work fills whole units of a binding's alignment, so rows do not wait for each other.
-    work = builder.empty((rows, _HEADER_WORDS + len(_PASSES) * _BINS * 2), DType.INT32)
+    work = builder.empty((rows, _HEADER_WORDS + len(_PASSES) * _COPIES * _BINS * 2), DType.INT32)
     builder.write(work.narrow(1, 0, SETTING_WORDS), settings)
     builder.write(work.narrow(1, SETTING_WORDS, work.shape[1] - SETTING_WORDS), 0)
 
@@ -74,6 +81,8 @@ def draw(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Te
     tokens_each = ceil_div(vocabulary, size * _MOST_GROUPS)
     constants = {"GROUP_SIZE": size, "TOKENS_EACH": tokens_each}
     for (number, stage), row in product(enumerate(_PASSES), range(rows)):
+        if number % _DIGITS and not cuts[number // _DIGITS]:
+            continue  # it would return at once
         step = Step(
             "sampler",
             ceil_div(vocabulary, size * tokens_each),

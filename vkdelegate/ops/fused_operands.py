@@ -7,7 +7,7 @@ lowered as usual, and when nothing else reads its result, its steps are dead and
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeAlias
@@ -18,7 +18,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, as_expr
 from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.kernels import batched_projection, mxfp4, packed
-from vkdelegate.kernels.operands import multiplies_in_half, stacked
+from vkdelegate.kernels.operands import multiplies_in_half
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
@@ -27,7 +27,7 @@ from vkdelegate.ops.table import OPERATORS, operator
 from vkdelegate.ops.traits import Trait
 
 READERS = frozenset(  # their lowerings take the keyword `origins`
-    {"fused.linears", "vkdelegate.linear_by_expert"}
+    {"fused.linears", "fused.gate_linears", "vkdelegate.linear_by_expert"}
     | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding", "convolution")}
 )
 SOURCES = frozenset(
@@ -131,20 +131,20 @@ def _origin(builder: Builder, op: str, result: Tensor, arguments: Sequence[Any])
     return Dequantized(result, x, by_row(scale), zeros)
 
 
-def stack_origin(
-    builder: Builder, origins: Origins, parts: Sequence[Tensor], result: Tensor
-) -> Dequantized | None:
-    """Matrices that are quantized alike make a quantized stack."""
+def joined(
+    join: Callable[..., Tensor], parts: Sequence[Tensor], origins: Origins
+) -> tuple[Tensor, Origins]:
+    """One matrix with the rows of all these. If they are quantized alike, so is its origin."""
+    result = join(*parts)
     sources = [source for part in parts if (source := dequantized(origins, part))]
     if len(sources) < len(parts) or len({source.layout for source in sources}) > 1:
-        return None
-    sizes = tuple(part.shape[0] for part in parts)
+        return result, origins
     codes, scales, zeros = (
-        None if each[0] is None else builder.prepacked(stacked, sizes, *each)
+        None if each[0] is None else join(*each)
         for each in zip(*((source.codes, source.scales, source.zeros) for source in sources))
     )
     assert codes is not None
-    return Dequantized(result, codes, scales, zeros, sources[0].packing)
+    return result, (*origins, Dequantized(result, codes, scales, zeros, sources[0].packing))
 
 
 @operator("fused::rms_norm", traits=Trait.BOUNDED)

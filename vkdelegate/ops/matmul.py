@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -11,10 +12,10 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape, as_expr, broadcast_shapes
 from vkdelegate.ir.tensor import Tensor, wrap_dim
 from vkdelegate.kernels import gemm, integer_gemm
-from vkdelegate.kernels.operands import stacked
+from vkdelegate.kernels.operands import interleaved, stacked
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.ops.arguments import as_tensor, require
-from vkdelegate.ops.fused_operands import Origins, product_from_origins, stack_origin
+from vkdelegate.ops.fused_operands import Origins, joined, product_from_origins
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 from vkdelegate.ops.views import split_with_sizes
@@ -54,9 +55,33 @@ def linears(
     sizes = tuple(weight.shape[0] for weight in weights)
     has_bias = any(bias is not None for bias in biases)
     bias = builder.prepacked(stacked, sizes, *biases) if has_bias else None
-    weight = builder.prepacked(stacked, sizes, *weights)
-    origins = (*origins, stack_origin(builder, origins, weights, weight))
+    weight, origins = joined(partial(builder.prepacked, stacked, sizes), weights, origins)
     return split_with_sizes(builder, linear(builder, x, weight, bias, origins=origins), sizes, -1)
+
+
+@operator("fused::gate_linears")
+def gate_linears(
+    builder: Builder,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    origins: Origins = (),
+) -> list[Tensor]:
+    """The two layers of a gated unit, or the two halves of one layer.
+
+    Their columns take turns in one product, whose sink can then combine each pair.
+    """
+    weight, origins = joined(partial(builder.prepacked, interleaved), weights, origins)
+    both, width = product(builder, x, weight.transpose(), origins), weight.shape[0] // 2
+    if len(biases) == 1:
+        (whole,) = biases
+        biases = [None if whole is None else whole.narrow(0, at, width) for at in (0, width)]
+    parts = (both.narrow(both.rank - 1, at, width, step=2) for at in (0, 1))
+    return [
+        as_tensor(builder, part if bias is None else part + bias, x.dtype)
+        for part, bias in zip(parts, biases, strict=True)
+    ]
 
 
 @operator("_int_mm")

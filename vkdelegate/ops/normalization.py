@@ -9,7 +9,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, call, cast, where
 from vkdelegate.ir.tensor import Tensor, wrap_dim
-from vkdelegate.kernels.moments import group_moments
+from vkdelegate.kernels.moments import group_scales
 from vkdelegate.kernels.rows import Normalization, Reduction, normalize, reduce
 from vkdelegate.ops.arguments import along, as_tensor, require
 from vkdelegate.ops.table import operator
@@ -158,15 +158,12 @@ def _channels_last_group_norm(
 ) -> Tensor:
     """A group is scattered in short runs here, so both passes work on channels instead."""
     batch, channels, *size = x.shape
-    mean, variance = group_moments(builder, x.move(1, -1), groups)
+    plain = group_scales(builder, x.move(1, -1), groups, epsilon)
     split = (groups, channels // groups)
     weight, bias = (None if each is None else each.unflatten(0, split) for each in (weight, bias))
     folded = builder.empty((batch, 2, channels), DType.FLOAT32)
-    scale = _affine(builder.compute(call("rsqrt", variance + epsilon), DType.FLOAT32), weight, None)
-    is_scale = Position(2, 1, 4) < 1
-    builder.write(
-        folded.unflatten(2, split), where(is_scale, scale, _affine(-mean * scale, None, bias))
-    )
+    scaled, is_scale = _affine(plain, weight, None), Position(2, 1, 4) < 1
+    builder.write(folded.unflatten(2, split), where(is_scale, scaled, _affine(scaled, None, bias)))
     per_channel = folded.unflatten(2, (channels, *[1] * len(size)))
     return builder.compute(x * per_channel.select(1, 0) + per_channel.select(1, 1), x.dtype)
 

@@ -11,10 +11,17 @@ from vkdelegate.ops.table import operator
 
 
 @operator("generation::sample")
-def sample(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> Tensor:
+def sample(
+    builder: Builder,
+    logits: Tensor,
+    seen: Tensor,
+    settings: Tensor,
+    cuts: sampler.Cuts = (True, True),
+) -> Tensor:
     """A token for one row of logits, or for each of several.
 
     `seen` marks the tokens that are penalized, and `settings` are from `Settings.words`.
+    `cuts` must allow all that those ask for.
     """
     require(
         logits.is_float and logits.rank in (1, 2) and logits.numel,
@@ -28,4 +35,5 @@ def sample(builder: Builder, logits: Tensor, seen: Tensor, settings: Tensor) -> 
         f"the settings must be {sampler.SETTING_WORDS} int32s for each row",
     )
     operands = (builder.contiguous(each) for each in (logits, seen, settings))
-    return sampler.draw(builder, *(each if rows else each.unsqueeze(0) for each in operands))
+    logits, seen, settings = (each if rows else each.unsqueeze(0) for each in operands)
+    return sampler.draw(builder, logits, seen, settings, cuts)

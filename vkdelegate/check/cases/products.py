@@ -70,6 +70,18 @@ def normalized_projection(s: Sketch) -> None:
     s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
 
 
+@case()
+@case(half=True)
+def gated_unit(s: Sketch) -> None:
+    gate, up = s.floats(2, 72, 136)
+    for rows in (1, 37):
+        x = s.floats(rows, 136)
+        given = s.input(x)
+        first, second = (s.call("aten.linear", given, s.weight(w), None) for w in (gate, up))
+        result = s.call("aten.mul.Tensor", s.call("aten.relu", first), second)
+        s.expect(result, (x @ gate.T).clip(0) * (x @ up.T))
+
+
 @case(half=True)
 def standardized_projection(s: Sketch) -> None:
     x, (gain, bias), weight = s.floats(3, 1152) + 2, s.floats(2, 1152), s.floats(70, 1152)

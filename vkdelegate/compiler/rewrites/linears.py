@@ -29,12 +29,12 @@ class _Layer(NamedTuple):
 
 def merge_linears(most_bytes: int, matcher: Matcher, node: Node) -> list[Node] | None:
     """The merged weights take at most `most_bytes`."""
-    if (first := _as_layer(matcher, node)) is None:
+    if (first := as_layer(matcher, node)) is None:
         return None
     x: Any = node.args[0]
     layers = []
     for reader in matcher.readers(x):
-        layer = _as_layer(matcher, reader)
+        layer = as_layer(matcher, reader)
         if layer and layer.kind == first.kind and layer.weight_bytes <= most_bytes:
             layers.append(layer)
             most_bytes -= layer.weight_bytes
@@ -45,7 +45,7 @@ def merge_linears(most_bytes: int, matcher: Matcher, node: Node) -> list[Node] |
     return [*dequantizers, _merge([layer.node for layer in layers])]
 
 
-def _as_layer(matcher: Matcher, node: Node) -> _Layer | None:
+def as_layer(matcher: Matcher, node: Node) -> _Layer | None:
     match node.op, node.args, node.outputs:
         case "aten.linear", (Ref() as x, Ref() as weight, Ref() | None as bias), (_,):
             dequantizer = matcher.producer(weight)

@@ -1,5 +1,5 @@
 // Buffers of any element type. The runtime binds them by name and sets NAME_type to match.
-// Indices count elements; the functions that end in 4 need a multiple of four.
+// Indices count elements; a function that ends in 2 or 4 needs a multiple of that.
 
 #define BUFFER_VIEWS(slot, name, access)                                                \
     layout(constant_id = 100 + slot) const uint name##_type = FLOAT32;                  \
@@ -44,6 +44,12 @@ void watch(float x, uint type) { largest_half = type == FLOAT16 ? max(largest_ha
         watch(x, name##_type);                                                          \
         bool whole = name##_type == FLOAT32;                                            \
         name##_store_bits(index, whole ? floatBitsToUint(x) : pack_pair(vec2(x, 0), name##_type)); \
+    }                                                                                   \
+    void name##_store2(uint index, float x, float y) {                                  \
+        watch(x, name##_type);                                                          \
+        watch(y, name##_type);                                                          \
+        if (name##_type == FLOAT32) name##_pairs[index / 2] = floatBitsToUint(vec2(x, y)); \
+        else name##_words[index / 2] = pack_pair(vec2(x, y), name##_type);              \
     }                                                                                   \
     void name##_store4(uint index, float x, float y, float z, float w) {                \
         if (name##_type == FLOAT32) {                                                   \

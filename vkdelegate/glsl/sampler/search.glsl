@@ -6,8 +6,17 @@ struct Place { uint bin; Long within; };
 struct Sums { Long before, total; };
 
 uint shift_of(uint pass) { return 24 - pass % DIGITS * 8; }
-uint bin_pair(uint pass, uint bin) { return HISTOGRAMS / 2 + pass * BINS + bin; }
+uint bin_pair(uint pass, uint copy, uint bin) { return HISTOGRAMS / 2 + (pass * COPIES + copy) * BINS + bin; }
 bool is_within(Long position, Long amount) { return !is_negative(position) && is_less(position, amount); }
+
+// A bin holds the low 24 bits apart from the others. All workgroups can add to both with no carry.
+uvec2 limbs_of(Long amount) { return uvec2(amount.x & 0xFFFFFFu, amount.y << 8 | amount.x >> 24); }
+
+Long read_bin(uint pass, uint bin) {
+    uvec2 limbs = uvec2(0);
+    [[unroll]] for (uint copy = 0; copy < COPIES; copy++) limbs += work_pairs[bin_pair(pass, copy, bin)];
+    return long_add(Long(limbs.x, 0), Long(limbs.y << 24, limbs.y >> 8));
+}
 
 Cut stored_cut(uint pass) {
     uvec4 words = work_quads[CUTS / 4 + pass];
@@ -44,7 +53,7 @@ Long bins[BINS_EACH], before_bins;
 Long read_histogram(uint pass) {
     Long own = Long(0);
     [[unroll]] for (uint i = 0; i < BINS_EACH; i++) {
-        bins[i] = work_pairs[bin_pair(pass, invocation_index() * BINS_EACH + i)];
+        bins[i] = read_bin(pass, invocation_index() * BINS_EACH + i);
         own = long_add(own, bins[i]);
     }
     if (invocation_index() == 0) found = Place(0, Long(0));  // without a finite peak, all may be empty

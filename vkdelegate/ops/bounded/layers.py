@@ -100,7 +100,7 @@ def _all_but(count: int) -> Callable[..., int]:
     return lambda rank, *options: rank - count
 
 
-_register(_all_but(1), "linear", "fused::linears", "fused::rms_norm")
+_register(_all_but(1), "linear", "fused::linears", "fused::gate_linears", "fused::rms_norm")
 _register(lambda rank, shape, *options: rank - len(shape), "native_layer_norm", "rms_norm")
 _register(_all_but(3), "pixel_shuffle", "pixel_unshuffle")
 _register(lambda rank, *options: rank, "tril", "triu")  # a corner of a triangle is one too
