@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+HALF_MAX = 65504.0  # the largest finite float16
+
 
 class DType(IntEnum):
     """An element type. The numbers are stored in files and are known to `glsl/lib/types.glsl`."""

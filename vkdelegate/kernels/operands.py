@@ -23,6 +23,14 @@ def is_ready(tensor: Tensor, multiple: int, half: bool) -> bool:
     return tensor.has_aligned_rows(multiple) and (is_half(tensor) or not half)
 
 
+def room_like(builder: Builder, shape: Shape, first: Tensor, *others: Tensor) -> Tensor:
+    """For the elements of these tensors, stored as they are if they agree on that."""
+    result = builder.empty(shape, first.dtype)
+    if all(other.storage.dtype is first.storage.dtype for other in others):
+        result.storage.store_like(first.storage)
+    return result
+
+
 def room_for(builder: Builder, tensor: Tensor, shape: Shape, half: bool) -> Tensor:
     """For a rearranged copy of `tensor`: float16 if that is, or if asked, and else float32."""
     result = builder.empty(shape, DType.FLOAT32)
@@ -55,9 +63,7 @@ def dense_with_aligned_rows(builder: Builder, tensor: Tensor, multiple: int, hal
 def stacked(builder: Builder, sizes: Shape, *parts: Tensor | None) -> Tensor:
     """The parts one below the other. A missing part is zeros."""
     first, *others = (part for part in parts if part is not None)
-    result = builder.empty((sum(sizes), *first.shape[1:]), first.dtype)
-    if all(other.storage.dtype is first.storage.dtype for other in others):
-        result.storage.store_like(first.storage)
+    result = room_like(builder, (sum(sizes), *first.shape[1:]), first, *others)
     for at, part in enumerate(parts):
         builder.write(result.narrow(0, sum(sizes[:at]), sizes[at]), 0 if part is None else part)
     return result
@@ -68,12 +74,10 @@ def interleaved(builder: Builder, *parts: Tensor) -> Tensor:
     if len(parts) == 1:
         halves = parts[0].unflatten(0, (2, parts[0].shape[0] // 2))
         parts = halves.select(0, 0), halves.select(0, 1)
-    first, second = parts
-    result = builder.empty((2 * first.shape[0], *first.shape[1:]), first.dtype)
-    if first.storage.dtype is second.storage.dtype:
-        result.storage.store_like(first.storage)
+    rows, *rest = parts[0].shape
+    result = room_like(builder, (2 * rows, *rest), *parts)
     for at, part in enumerate(parts):
-        builder.write(result.narrow(0, at, first.shape[0], step=2), part)
+        builder.write(result.narrow(0, at, rows, step=2), part)
     return result
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from vkdelegate.format.dtypes import DType
+from vkdelegate.format.dtypes import HALF_MAX, DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, call, where
 from vkdelegate.ir.tensor import Tensor
@@ -10,7 +10,7 @@ from vkdelegate.kernels.operands import is_half
 from vkdelegate.kernels.rows import Reduction, reduce
 
 _MOST_GROWTH = 4.0  # of a sum over the filter's largest tap
-_LARGEST_SAFE_TAP = 65504 / _MOST_GROWTH
+_LARGEST_SAFE_TAP = HALF_MAX / _MOST_GROWTH
 
 
 def headroom(builder: Builder, filters: Tensor) -> Tensor | None:

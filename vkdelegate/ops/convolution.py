@@ -11,7 +11,7 @@ from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Shape, as_expr, call, clamp, positions, where
 from vkdelegate.ir.tensor import Tensor
 from vkdelegate.kernels import doubled, gemm, winograd
-from vkdelegate.kernels.operands import is_half, multiplies_in_half
+from vkdelegate.kernels.operands import is_half, multiplies_in_half, room_like
 from vkdelegate.kernels.rows import Reduction, reduce
 from vkdelegate.kernels.window import Window, depthwise
 from vkdelegate.ops.arguments import along, as_tensor, per_dimension, require
@@ -140,8 +140,7 @@ def _block_diagonal(builder: Builder, filters: Tensor, joined: int) -> Tensor:
     shape = (groups // joined, joined, outputs, *taps, joined, channels)
     _, writer, *_, reader, _ = positions(shape)
     blocks = filters.unflatten(0, (groups // joined, joined)).unsqueeze(len(shape) - 2)
-    result = builder.empty(shape, filters.dtype)
-    result.storage.store_like(filters.storage)
+    result = room_like(builder, shape, filters)
     builder.write(result, where(call("equal", writer, reader), blocks, 0.0))
     return builder.reshape(result, (groups // joined, joined * outputs, *taps, joined * channels))
 
@@ -193,8 +192,7 @@ def _filters_by_place(builder: Builder, filters: Tensor, stride: Shape) -> Tenso
         (count - 1 - tap) * step + place
         for count, tap, step, place in zip(taps, at[dims + 1 :], stride, at)
     ]
-    result = builder.empty(shape, filters.dtype)
-    result.storage.store_like(filters.storage)
+    result = room_like(builder, shape, filters)
     builder.write(result, builder.take(filters, [at[dims], *picked, at[-1]]))
     return builder.reshape(result, (prod(stride) * outputs, *taps, channels))
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from vkdelegate.format.dtypes import DType
+from vkdelegate.format.dtypes import HALF_MAX, DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Operand, as_expr, broadcast_shapes, call, cast, where
 from vkdelegate.ir.tensor import Tensor
@@ -128,7 +128,7 @@ def cauchy(builder: Builder, x: Tensor, median: float, scale: float, generator: 
     chance, is_low = Draw(builder, x.shape).tail()
     value = where(is_low, -scale, scale) / call("tan", chance * math.pi) + median
     if x.dtype is DType.FLOAT16:
-        value = call("hardtanh", value, -65504.0, 65504.0)
+        value = call("hardtanh", value, -HALF_MAX, HALF_MAX)
     return _like(builder, value, x, _float_type(x.dtype))
 
 

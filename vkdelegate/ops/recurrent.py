@@ -11,6 +11,7 @@ from vkdelegate.format.dtypes import DType
 from vkdelegate.ir.builder import Builder
 from vkdelegate.ir.expr import Expr, Position, call, cast, positions, where
 from vkdelegate.ir.tensor import Tensor
+from vkdelegate.kernels.operands import room_like
 from vkdelegate.ops.arguments import require
 from vkdelegate.ops.matmul import product
 from vkdelegate.ops.rearrangement import cat
@@ -63,8 +64,7 @@ def _gates_side_by_side(builder: Builder, weight: Tensor, gates: int) -> Tensor:
     """Four rows for each unit, so that the product's sink sees a unit's gates together."""
     by_gate = weight.unflatten(0, (gates, weight.shape[0] // gates))
     unit, gate, column = positions((by_gate.shape[1], 4, weight.shape[1]))
-    result = builder.empty((by_gate.shape[1], 4, weight.shape[1]), weight.dtype)
-    result.storage.store_like(weight.storage)
+    result = room_like(builder, (by_gate.shape[1], 4, weight.shape[1]), weight)
     builder.write(result, builder.take(by_gate, [call("minimum", gate, gates - 1), unit, column]))
     return builder.reshape(result, (4 * by_gate.shape[1], weight.shape[1]))
 

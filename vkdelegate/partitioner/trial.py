@@ -11,7 +11,7 @@ from torch.fx._pytree import tree_flatten_spec
 
 from vkdelegate.backend import calls, constants
 from vkdelegate.backend.placement import is_assertion
-from vkdelegate.compiler.precision import HALF_MAX
+from vkdelegate.format.dtypes import HALF_MAX
 from vkdelegate.partitioner.flow_runner import UNKNOWN, FlowRunner
 from vkdelegate.partitioner.marks import PEAK, mark, mark_of
 

@@ -17,14 +17,13 @@ from typing import Any
 import torch
 
 from vkdelegate.api.comparison import difference
+from vkdelegate.format.dtypes import HALF_MAX
 from vkdelegate.format.graph import Graph, Node
 from vkdelegate.pytorch.reference import Reference
 from vkdelegate.runtime import conversion
 from vkdelegate.runtime.delegate import Delegate
 from vkdelegate.runtime.recording import Overflow
 from vkdelegate.runtime.weights import Weights
-
-_HALF_MAX = 65504
 
 
 @dataclass(frozen=True)
@@ -98,11 +97,11 @@ def _overflow(
     for node, live in zip(nodes, reference.steps()):
         peaks |= {index: _peak(live[index]) for index in node.outputs if index in live}
         peak = max((peaks.get(index, 0) for index in feeding.intersection(node.outputs)), default=0)
-        if node.half and peak > _HALF_MAX:
+        if node.half and peak > HALF_MAX:
             return Culprit(node, error, peak)
     # Products also round their operands. Masks are huge too, but give finite results.
     peak = max((peaks.get(index, 0) for index in nodes[-1].inputs()), default=0)
-    overflows = nodes[-1].half and peak > _HALF_MAX and error == math.inf
+    overflows = nodes[-1].half and peak > HALF_MAX and error == math.inf
     return Culprit(nodes[-1], error, peak) if overflows else None
 
 

@@ -3,8 +3,8 @@
 docs/precision.md gives the rules in words.
 """
 
-from vkdelegate.compiler.precision.evidence import HALF_MAX, Evidence, finite_range
+from vkdelegate.compiler.precision.evidence import Evidence, finite_range
 from vkdelegate.compiler.precision.rules import Rules
 from vkdelegate.compiler.precision.state import Choice, choose_halves
 
-__all__ = ["HALF_MAX", "Choice", "Evidence", "Rules", "choose_halves", "finite_range"]
+__all__ = ["Choice", "Evidence", "Rules", "choose_halves", "finite_range"]

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vkdelegate.format.dtypes import DType
+from vkdelegate.format.dtypes import HALF_MAX, DType
 from vkdelegate.format.graph import Argument, Graph, Node, Ref, Role
 from vkdelegate.ops.table import traits_of
 from vkdelegate.ops.traits import Trait
 
-HALF_MAX = 65504.0
 HALF_TINY = 2.0**-14  # the smallest number that has all of half's digits
 _SHORT_PRODUCT = 16  # a product over so few terms is arithmetic on coordinates, not a layer
 
