@@ -18,6 +18,7 @@ from vkdelegate.api.inspector import Inspector
 from vkdelegate.backend.operators import attend
 from vkdelegate.format.dtypes import DType
 from vkdelegate.format.graph import Role
+from vkdelegate.huggingface.decoder import best
 
 pytestmark = pytest.mark.whole_model
 
@@ -64,6 +65,15 @@ def test_a_decode_step_takes_five_dependent_dispatches_a_layer(llama, many_bindi
         stages = [[each.kernel for each in stage] for stage in calls[0].executable.stages]
     first, second = (at for at, stage in enumerate(stages) if "attention_cached" in stage[0])
     assert [len(stage) for stage in stages[first:second]] == [1] * 5, stages
+
+
+@pytest.mark.parametrize("count", [7, 1024, 2047, 3100])
+def test_the_search_finds_the_first_of_equal_logits(count):
+    logits = torch.randn(6, count)
+    for row, first in enumerate([0, count // 3, count // 2, count - 2, count - 1]):
+        logits[row, [first, count - 1]] = 9
+    check(best, logits)
+    assert best(logits).tolist() == logits.argmax(1).tolist()
 
 
 def test_one_nan_among_the_logits_gives_no_token(llama):

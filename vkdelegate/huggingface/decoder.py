@@ -14,7 +14,7 @@ from vkdelegate.backend.recurrence import resume
 from vkdelegate.huggingface.attention import Attention, Layer, attending
 from vkdelegate.huggingface.recurrence import Memory, Remember, remembering
 
-_SEARCH_WIDTH = 1024  # the logits that one workgroup searches for the best
+_SEARCH_STEP = 1024  # from the logits that one workgroup searches to those of the next
 
 
 @dataclass(frozen=True)
@@ -133,12 +133,12 @@ def last_logits(
 def best(logits: Tensor) -> Tensor:
     """The first maximum's index in each row, or in the only one, as a vector.
 
-    It takes two stages, so that many workgroups share the search.
+    It takes two stages, so that many workgroups share the search. Their windows overlap, since
+    padding the logits would take a pass.
     """
-    # Unlike `pad`, this lets the logits be made in their place.
-    padding = logits.new_full((*logits.shape[:-1], -logits.shape[-1] % _SEARCH_WIDTH), -torch.inf)
-    padded = torch.cat([logits, padding], -1)
-    peaks, columns = padded.unflatten(-1, (-1, _SEARCH_WIDTH)).max(-1)
+    count = logits.shape[-1]
+    width = min(_SEARCH_STEP + count % _SEARCH_STEP, count)
+    peaks, columns = logits.unfold(-1, width, _SEARCH_STEP).max(-1)
     part = peaks.argmax(-1, keepdim=True)  # any NaN counts as the maximum
-    token = part * _SEARCH_WIDTH + columns.gather(-1, part)
+    token = part * _SEARCH_STEP + columns.gather(-1, part)
     return torch.where(peaks.gather(-1, part).abs() < torch.inf, token, -1).flatten()
