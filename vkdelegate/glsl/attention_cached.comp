@@ -50,6 +50,7 @@ Partial combine(Partial a, Partial b) { return a + b; }
 
 const uint FACTS = 0, QUERY = 1, KEY = 2, VALUE = 3;
 const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2, SCORE_QUADS = (HELD + 3) / 4;
+const bool HOLDS_VALUES = SUBGROUP_SIZE > 1;  // across barriers, they would spill on small GPUs
 const float LOWEST = -1e37;
 
 shared vec4 given[(VALUE + 1) * QUADS];
@@ -67,8 +68,29 @@ float bias_of(uint key) {
 #endif
 }
 
+vec4 quad_of(uint start, uint key) { return cache_load4(start + key * WIDTH + quad * 4); }
+
 // This member's part of the query's product with a key.
 float part_of_product(vec4 key) { return TEAM_SIZE == QUADS || team_member() < QUADS ? dot(query, key) : 0; }
+
+#ifdef SUBGROUPS
+vec4 whole_products(vec4 parts) { return team_reduce(parts); }
+#else
+shared float wholes[4 * TEAMS];
+
+// Four members add up one each, which reads a quarter of what `team_reduce` would.
+vec4 whole_products(vec4 parts) {
+    partials[invocation_index()] = parts;
+    barrier();
+    if (team_member() < 4) {
+        float whole = 0;
+        for (uint member = 0; member < TEAM_SIZE; member++) whole += partials[team * TEAM_SIZE + member][team_member()];
+        wholes[4 * team + team_member()] = whole;
+    }
+    barrier();
+    return vec4(wholes[4 * team], wholes[4 * team + 1], wholes[4 * team + 2], wholes[4 * team + 3]);
+}
+#endif
 
 void raise_to(float raised) {
     float shrink = exp2(highest - raised);
@@ -81,11 +103,10 @@ void attend_step(uint first, uint end) {
     vec4 values[HELD], scores[SCORE_QUADS];
     scores[0] = vec4(0);
     [[unroll]] for (uint i = 0; i < HELD; i++) {
-        uint at = min(first + i, end - 1) * WIDTH + quad * 4;
-        scores[i / 4][i % 4] = part_of_product(cache_load4(key_start + at));
-        values[i] = cache_load4(value_start + at);
+        scores[i / 4][i % 4] = part_of_product(quad_of(key_start, min(first + i, end - 1)));
+        if (HOLDS_VALUES) values[i] = quad_of(value_start, min(first + i, end - 1));
     }
-    [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++) scores[i] = team_reduce(scores[i]);
+    [[unroll]] for (uint i = 0; i < SCORE_QUADS; i++) scores[i] = whole_products(scores[i]);
     float raised = highest;
     [[unroll]] for (uint i = 0; i < HELD; i++) {
         scores[i / 4][i % 4] = score_of(scores[i / 4][i % 4]) + bias_of(min(first + i, end - 1));
@@ -95,7 +116,7 @@ void attend_step(uint first, uint end) {
     [[unroll]] for (uint i = 0; i < HELD; i++) {
         float weight = first + i < end ? exp2(scores[i / 4][i % 4] - highest) : 0;
         total += weight;
-        sums += weight * values[i];
+        sums += weight * (HOLDS_VALUES ? values[i] : quad_of(value_start, min(first + i, end - 1)));
     }
 }
 
@@ -109,7 +130,7 @@ void attend_once(float score, vec4 value) {
 // Other workgroups cannot see what this one stores, so each takes the new token from the source.
 void append(bool attends, bool stores) {
     vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad];
-    float product = team_reduce(vec4(part_of_product(key))).x;
+    float product = whole_products(vec4(part_of_product(key))).x;
     if (!attends) return;
     attend_once(score_of(product) + bias_of(position), value);
     if (!stores || team_member() >= QUADS) return;

@@ -24,6 +24,7 @@ from vkdelegate.kernels.operands import with_aligned_rows
 WIDEST_HEAD = 512
 _MOST_HELD = 8
 _SMALLEST_TEAM = 8  # one team adds up the others, which must therefore be few
+_SHARED_EACH = 64  # bytes for each invocation. That leaves room for the widest head.
 _BUFFERS_TO_APPEND_WITH_A_BIAS = 5
 
 
@@ -111,6 +112,7 @@ def _by_rows(
     held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
     team = max(power_of_two_above(width // 4), _SMALLEST_TEAM)
     affordable = power_of_two_below(tuning.filling_invocations // rows)
+    affordable = min(affordable, power_of_two_below(features.max_shared_bytes // _SHARED_EACH))
     size = group_size(features, min(max(affordable, 128), 512))
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)

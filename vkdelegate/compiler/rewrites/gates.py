@@ -50,4 +50,4 @@ def _is_gate(matcher: Matcher, pair: tuple[int, ...]) -> bool:
 
 def _only_reader(matcher: Matcher, value: int) -> Node | None:
     readers = matcher.readers(Ref(value))
-    return readers[0] if len(readers) == 1 else None
+    return readers[0] if len(readers) == 1 and value not in matcher.rewritten.outputs else None
