@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import rand
-from numerics import check_doubles, doubles, run, spread
+from numerics import EDGES, check_doubles, doubles, run, spread
 
 from vkdelegate.format.dtypes import DType
 from vkdelegate.ops.probe import TensorSpec, is_rounded
@@ -33,6 +33,10 @@ def test_conversions_round_once():
 @pytest.mark.parametrize("name", ["exp", "log", "cos"])
 def test_functions(name):
     check_doubles(getattr(torch, name), torch.cat([spread(200, 300), spread(400, 3)]))
+
+
+def test_an_infinite_side_makes_the_hypotenuse_infinite_even_beside_nan():
+    check_doubles(torch.hypot, EDGES[:, None], EDGES)
 
 
 def test_long_sums_and_near_differences():

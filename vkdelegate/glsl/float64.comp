@@ -20,6 +20,7 @@ const uint EXP = 9, EXPM1 = 10, LOG = 11, LOG1P = 12, SIN = 13, COS = 14, TANH =
 const uint FROM_FLOAT = 20, FROM_LONG = 21, TO_FLOAT = 22, TO_LONG = 23;
 layout(constant_id = 0) const uint OPERATION = SUM;
 
+bool is_infinity(Long bits) { return bits.x == 0 && bits.y << 1 == 0xFFE00000u; }
 Real operand(uint row, uint column) { return decoded(fetch_long(row, column), 52); }
 
 // A dot product has its factors side by side.
@@ -50,6 +51,10 @@ Real evaluate(uint row, uint part) {
     if (OPERATION == LOG || OPERATION == LOG1P) {
         Real other = plus(x, signed_as(ONE, OPERATION == LOG));
         return logarithm(OPERATION == LOG ? x : other, OPERATION == LOG ? other : x);
+    }
+    if (OPERATION == HYPOT && (is_infinity(fetch_long(row, 0)) || is_infinity(fetch_long(row, 1)))) {
+        is_invalid = false;  // even beside a NaN
+        return endless(false);
     }
     return square_root(OPERATION == HYPOT ? plus(times(x, x), times(y, y)) : x);
 #elif defined(ANGLES)
