@@ -46,9 +46,9 @@ def prepare(decoder: Decoder, stem: Path, threads: int) -> None:
     vkdelegate.export_causal_lm(model, stem.with_suffix(".pte"), **options)
     seconds = perf_counter() - start
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model.to(device)
     if decoder.quantize:
-        round_weights(model, decoder.quantize)
+        round_weights(model, decoder.quantize)  # on the CPU, or some scales differ from the file's
+    model.to(device)
     tokens = torch.randint(decoder.vocabulary, (1, decoder.long_prompt + 1))
     checked, cache, logits = _checked_lengths(decoder), None, []
     ends = sorted({*checked, *range(0, decoder.long_prompt, _REFERENCE_PART)})

@@ -90,7 +90,7 @@ def test_a_gate_folds_into_the_product_after_it(matrix_units, product):
 
 @pytest.mark.parametrize("run", [2, 3])
 def test_a_product_reads_a_source_whose_runs_are_no_multiple_of_four(matrix_units, run):
-    x, weight = rand(9, 8, run), rand(16, 8 * run)
+    x, weight = rand(17, 8, run), rand(16, 8 * run)
     kernels = check(lambda x: F.linear((x * x.amax(2, True)).flatten(1), weight), x, half=True)
     assert ".sourced" in kernels[-1]
 

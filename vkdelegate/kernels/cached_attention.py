@@ -17,13 +17,11 @@ from vkdelegate.kernels.launch import (
     group_size,
     power_of_two_above,
     power_of_two_below,
-    with_subgroups,
 )
 from vkdelegate.kernels.operands import with_aligned_rows
 
 WIDEST_HEAD = 512
-_MOST_HELD = 8
-_SMALLEST_TEAM = 8  # one team adds up the others, which must therefore be few
+_MOST_HELD = 8  # the shader needs teams of as many
 _SHARED_EACH = 64  # bytes for each invocation. That leaves room for the widest head.
 _BUFFERS_TO_APPEND_WITH_A_BIAS = 5
 
@@ -110,14 +108,14 @@ def _by_rows(
         min(ceil_div(most_keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
     )
     held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
-    team = max(power_of_two_above(width // 4), _SMALLEST_TEAM)
+    team = max(power_of_two_above(width // 4), _MOST_HELD)
     affordable = power_of_two_below(tuning.filling_invocations // rows)
     affordable = min(affordable, power_of_two_below(features.max_shared_bytes // _SHARED_EACH))
     size = group_size(features, min(max(affordable, 128), 512))
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)
 
-    shader = with_subgroups("attention_cached", features)
+    shader = "attention_cached"
     push = pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=use.scale)
     inputs, outputs = ({}, {"cache": cache}) if appended else ({"cache": cache}, {})
     if use.bias is not None:
