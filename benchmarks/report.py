@@ -23,7 +23,6 @@ SERIES = {
 }
 _RATES = {"decode": "Decode", "late_decode": "Decode after 8,192", "prompt": "Prompt of 8,192"}
 _COLOURS = {"ms": "#d9480f", "cuda_compiled_ms": "#364fc7", "cuda_graph_ms": "#91a7ff"}
-_UNMEASURED = "`results.json` has no run of this benchmark.\n"
 _WIDTH, _LEFT, _BAR, _GAP = 720, 150, 12, 8
 
 
@@ -155,7 +154,9 @@ def page(text: str, figures: dict[str, list[Row]]) -> str:
         "loading": _loading(figures["workloads"]),
     }
     for section, table in _TABLES.items():
-        parts[section] = table(figures[section]) if section in figures else _UNMEASURED
+        parts[section] = (
+            f"{table(figures[section])}\nTimed on an {figures[section][0]['device']}.\n"
+        )
     return re.sub(
         r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: m[1] + parts[m[2]] + m[3], text
     )
