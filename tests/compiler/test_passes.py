@@ -156,8 +156,15 @@ def test_a_gated_unit_is_the_sink_of_one_product(retune, rows, half):
         return value * F.gelu(opening)
 
     for unit in (lambda x: F.silu(gate(x)) * up(x), halves):
-        kernels = check(lambda x, unit=unit: unit(x).softmax(-1), rand(1, rows, 24), half=half)
+
+        def network(x, unit=unit):
+            return unit(x).softmax(-1)
+
+        x = rand(1, rows, 24)
+        kernels = check(network, x, half=half)
         assert kernels[-2].startswith(("gemm", "matvec")) and len(kernels) <= 3  # with a copy
+        product = record(network, [x], half).compute_graph([to_array(x)]).nodes[-2]
+        assert product.step.sink.code.is_gated
 
 
 def test_a_gated_unit_may_have_other_readers_and_unequal_parts():
