@@ -62,19 +62,15 @@ class _Fuser:
         if storage.place is not Place.ACTIVATION or len(self._writers[storage]) > 1:
             return False
         readers, reads = self._readers[storage], self._reads[position]
-        latest = max(readers)
-        if step.shader != POINTWISE and (
-            len(readers) > 1 or self._kept[latest].shader != POINTWISE
-        ):
-            return False
         if any(self._kept[reader].scope is not step.scope for reader in readers):
             return False
+        latest = max(readers)
         if step.sink.code.is_gated or not self._can_wait(position, latest):
             return False
         if not is_dense(step.sink.shape, step.sink.code.target, storage):
             return False
         if step.shader != POINTWISE:
-            return self._absorb(step, storage, latest)
+            return len(readers) == 1 and self._absorb(step, storage, latest)
         if (len(readers) > 1 and reads) or self._is_better_absorbed(step.sink, storage, latest):
             return False
         inlined = [self._inline(step.sink, storage, reader) for reader in sorted(readers)]
@@ -160,7 +156,7 @@ class _Fuser:
     def _absorb(self, kernel: Step, storage: Storage, position: int) -> bool:
         """Makes the element-wise step at `position` the kernel's epilogue."""
         reader = self._kept[position]
-        if not reader.sink or not kernel.sink:
+        if reader.shader != POINTWISE or not reader.sink or not kernel.sink:
             return False
         epilogue = reader.sink
         views = epilogue.loads_from(storage)

@@ -70,8 +70,8 @@ class Step:
         return storages
 
     def writes(self) -> list[Storage]:
-        stored = [self.sink.stored] if self.sink else []
-        return [each.storage for each in self.outputs.values()] + stored if self.outputs else stored
+        stored = self.sink.stored if self.sink else None
+        return [tensor.storage for tensor in self.outputs.values()] + ([stored] if stored else [])
 
     def reads_from(self, writer: Step, storage: Storage) -> bool:
         """Whether it may read elements of this storage that `writer` writes."""
@@ -129,12 +129,9 @@ def binds_within_limits(
     limit, checks = features.max_binding_bytes, step.narrows(sink)
     operands: set[Hashable] = set()
     for chain in filter(None, (source, sink)):
-        checks |= chain.code.checks
-        if max([each.byte_size for each in chain.storages], default=0) <= limit:  # nearly always
-            operands.update(chain.loaded())
-            continue
         if chain.oversized_view(limit):
             return False
+        checks |= chain.code.checks
         for view, storage in zip(chain.code.loads, chain.loaded()):
             operands.add(operand_key(storage, view, storage.byte_size <= limit))
     others = len(step.inputs) + len(step.outputs) + (sink is not None) + checks
