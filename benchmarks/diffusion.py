@@ -6,7 +6,6 @@ python -m benchmarks.diffusion measure FOLDER
 
 from __future__ import annotations
 
-import argparse
 import mmap
 import threading
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from torch import Tensor, nn
 import vkdelegate
 from benchmarks import peers, results
 from benchmarks.networks import Built, Function
+from benchmarks.phases import parser_for
 from benchmarks.timing import median_milliseconds, relative_error
 from benchmarks.workloads import Workload
 
@@ -160,14 +160,7 @@ def measure(name: str, folder: Path) -> results.Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.diffusion", description=__doc__.partition("\n")[0]
-    )
-    parser.add_argument("phase", choices=["prepare", "measure"])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=NETWORKS, default=list(NETWORKS))
-    parser.add_argument("--json", type=Path, default=results.PATH)
-    options = parser.parse_args()
+    options = parser_for(__doc__, NETWORKS).parse_args()
     if options.phase == "measure":
         rows = [measure(name, options.folder) for name in options.only]
         results.save(options.json, "diffusion", rows)

@@ -6,7 +6,6 @@ python -m benchmarks.generative measure FOLDER     check each result, then time 
 
 from __future__ import annotations
 
-import argparse
 import os
 import sys
 from collections import defaultdict
@@ -24,6 +23,7 @@ import torch
 import vkdelegate
 from benchmarks import decoder_peers, results
 from benchmarks.decoders import DECODERS, Decoder, round_weights
+from benchmarks.phases import parser_for
 from benchmarks.timing import median_milliseconds, require_close
 from vkdelegate.api.inspector import Inspector
 
@@ -155,16 +155,10 @@ def measure_peers(decoder: Decoder, stem: Path) -> results.Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("phase", choices=["prepare", "measure"])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=DECODERS, default=list(DECODERS))
+    parser = parser_for(__doc__, DECODERS)
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try this script")
     parser.add_argument("--profile", action="store_true", help="print GPU time by kernel")
     parser.add_argument("--no-peers", dest="peers", action="store_false")
-    parser.add_argument("--json", type=Path, default=results.PATH)
     options = parser.parse_args()
     chosen = {
         options.folder / key: DECODERS[key].shrunk() if options.small else DECODERS[key]

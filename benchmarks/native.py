@@ -7,7 +7,6 @@ python -m benchmarks.native measure FOLDER
 
 from __future__ import annotations
 
-import argparse
 import os
 import pickle
 import subprocess
@@ -20,7 +19,6 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -29,14 +27,16 @@ import torch
 import vkdelegate
 from benchmarks import results
 from benchmarks.decoders import DECODERS
-from benchmarks.timing import median_milliseconds, warm_up
+from benchmarks.phases import parser_for
+from benchmarks.startup import NEW_LENGTHS, OTHER_LENGTH, bytecode_in
+from benchmarks.timing import median_milliseconds, milliseconds_once, warm_up
 from benchmarks.workloads import WORKLOADS
 from scripts import c_api
 
 Call = tuple[Any, ...]  # a method's name, and then its inputs
 
 _BUILD = Path(__file__).parents[1] / "build" / "native"
-_LENGTHS, _STARTS = range(5, 256, 5), 10
+_STARTS = 10
 
 
 def _text(length: int) -> Call:
@@ -127,12 +127,6 @@ def _row(name: str, native_ms: float, python_ms: float) -> results.Row:
     return row
 
 
-def _milliseconds(call: Callable[[], object]) -> float:
-    start = perf_counter()
-    call()
-    return (perf_counter() - start) * 1e3
-
-
 def measure_call(name: str, library: c_api.Library, path: Path) -> results.Row:
     with _opened(library, path) as (native, python):
         for method, *inputs in _calls(path):
@@ -145,9 +139,8 @@ def measure_call(name: str, library: c_api.Library, path: Path) -> results.Row:
 
 def measure_new_lengths(library: c_api.Library, path: Path) -> results.Row:
     def first_calls(bind: Callable[..., Callable[[], object]]) -> float:
-        warm_up(bind(*_text(128)))
-        lengths = np.random.default_rng(0).permutation(_LENGTHS)
-        return median(_milliseconds(bind(*_text(length))) for length in lengths)
+        warm_up(bind(*_text(OTHER_LENGTH)))
+        return median(milliseconds_once(bind(*_text(length))) for length in NEW_LENGTHS)
 
     for _ in ("to compile the pipelines", "to measure"):
         with _opened(library, path) as (native, python):
@@ -162,14 +155,13 @@ def measure_start(path: Path) -> list[results.Row]:
         np.save(file, array)
     arguments = [path, *files, "-o", path.with_name("result.npy")]
     runner, command = [_BUILD / "vkdelegate-run"], [sys.executable, "-m", "vkdelegate"]
-    # pip compiles a package as it installs it. A checkout gets its bytecode from the first run.
-    bytecode = {"PYTHONPYCACHEPREFIX": str(path.parent / "pyc"), "PYTHONDONTWRITEBYTECODE": ""}
+    bytecode = bytecode_in(path.parent / "pyc")
 
     def process_ms(*words: Any) -> float:
         options: Any = {"check": True, "capture_output": True, "env": os.environ | bytecode}
         run = partial(subprocess.run, words, **options)
         run()
-        return median(_milliseconds(run) for _ in range(_STARTS))
+        return median(milliseconds_once(run) for _ in range(_STARTS))
 
     whole = process_ms(*runner, *arguments), process_ms(*command, "run", *arguments)
     device = process_ms(*runner, "--describe"), process_ms(*command, "devices")
@@ -180,14 +172,7 @@ def measure_start(path: Path) -> list[results.Row]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("phase", choices=["prepare", "measure"])
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", nargs="+", choices=_MODELS, default=list(_MODELS))
-    parser.add_argument("--json", type=Path, default=results.PATH)
-    options = parser.parse_args()
+    options = parser_for(__doc__, _MODELS).parse_args()
     library = c_api.Library(_BUILD / "libvkdelegate.so")
     if options.phase == "prepare":
         options.folder.mkdir(parents=True, exist_ok=True)

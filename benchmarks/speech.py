@@ -6,7 +6,6 @@ python -m benchmarks.speech measure FOLDER     check each result, then time it
 
 from __future__ import annotations
 
-import argparse
 from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
@@ -20,6 +19,7 @@ import vkdelegate
 from benchmarks import results
 from benchmarks.generative import decoding_rate, print_profile
 from benchmarks.peers import as_cuda_graph, as_if_eager
+from benchmarks.phases import parser_for
 from benchmarks.timing import TOLERANCES, median_milliseconds, require_close
 
 _NAME = "Whisper-base"
@@ -129,14 +129,9 @@ def time_transformers(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("phase", choices=["prepare", "measure"])
-    parser.add_argument("folder", type=Path)
+    parser = parser_for(__doc__)
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try this script")
     parser.add_argument("--profile", action="store_true", help="print GPU time by kernel")
-    parser.add_argument("--json", type=Path, default=results.PATH)
     options = parser.parse_args()
     stem, count = options.folder / "whisper", 4 if options.small else 128
     if options.phase == "prepare":

@@ -13,19 +13,23 @@ from time import perf_counter
 import numpy as np
 
 import vkdelegate
-from benchmarks.timing import warm_up
+from benchmarks.timing import milliseconds_once, warm_up
 
-_LENGTHS, _OTHER_LENGTH = range(5, 256, 5), 128
+NEW_LENGTHS, OTHER_LENGTH = np.random.default_rng(0).permutation(range(5, 256, 5)), 128
 # Drivers keep compiled shaders too, which would make a cold start look warm.
 _NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
+
+
+def bytecode_in(folder: str | Path) -> dict[str, str]:
+    """pip compiles a package as it installs it. A checkout gets its bytecode from a first run."""
+    return {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
 
 
 def load_seconds(folder: Path) -> dict[str, float]:
     """From `load` to the first result in a new process, with an empty cache and then a full one."""
     with tempfile.TemporaryDirectory() as cache:
-        # pip compiles a package as it installs it. A checkout gets its bytecode from the cold run.
-        caches = {"VKDELEGATE_CACHE": cache, "PYTHONPYCACHEPREFIX": cache}
-        environment = os.environ | _NO_DRIVER_CACHE | caches | {"PYTHONDONTWRITEBYTECODE": ""}
+        caches = {"VKDELEGATE_CACHE": cache} | bytecode_in(cache)
+        environment = os.environ | _NO_DRIVER_CACHE | caches
         command = [sys.executable, "-m", "benchmarks.startup", str(folder)]
         return {
             f"{state}_load_s": float(subprocess.check_output(command, env=environment))
@@ -35,10 +39,9 @@ def load_seconds(folder: Path) -> dict[str, float]:
 
 def shape_milliseconds(folder: Path) -> dict[str, float]:
     """Calls a text encoder on many lengths, in a shuffled order, three times over."""
-    lengths = np.random.default_rng(0).permutation(_LENGTHS)
     for _ in ("to compile the pipelines", "to measure"):
         with vkdelegate.load(folder / "model.pte") as model:
-            new, seen, steady = [_call_each(model, lengths) for _ in range(3)]
+            new, seen, steady = [_call_each(model, NEW_LENGTHS) for _ in range(3)]
     return {
         "new_shape_ms": float(np.median(new)),
         "slowest_new_shape_ms": max(new),
@@ -48,15 +51,13 @@ def shape_milliseconds(folder: Path) -> dict[str, float]:
 
 
 def _call_each(model: vkdelegate.Model, lengths: Iterable[int]) -> list[float]:
-    warm_up(lambda: _call(model, _OTHER_LENGTH))
+    warm_up(lambda: _call(model, OTHER_LENGTH))
     return [_call(model, length) for length in lengths]
 
 
 def _call(model: vkdelegate.Model, length: int) -> float:
     ones = np.ones((1, length), np.int64)
-    start = perf_counter()
-    model(ones, ones)
-    return (perf_counter() - start) * 1e3
+    return milliseconds_once(lambda: model(ones, ones))
 
 
 def _print_load_seconds(folder: Path) -> None:

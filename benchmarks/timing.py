@@ -22,6 +22,12 @@ def _repeat(call: Callable[[], object], seconds: float) -> list[float]:
     return times
 
 
+def milliseconds_once(call: Callable[[], object]) -> float:
+    start = perf_counter()
+    call()
+    return (perf_counter() - start) * 1e3
+
+
 def warm_up(call: Callable[[], object]) -> None:
     call()  # may compile
     _repeat(call, WARM_UP_SECONDS)
