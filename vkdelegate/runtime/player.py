@@ -40,6 +40,11 @@ class Plan:
         kinds = [buffer.kind for buffer in executable.buffers]
         self.large_results = kinds.count(BufferKind.RESULT)
         self.borrows = BufferKind.CALLER in kinds or self.large_results > 0
+        self.device_inputs = [
+            (port.buffer, at)
+            for at, port in enumerate(executable.inputs)
+            if type(port) is Port and kinds[port.buffer] is BufferKind.CALLER
+        ]
         self.is_cut = any(type(p) is Port and (p.counts or p.is_number) for p in executable.outputs)
 
 
@@ -101,11 +106,9 @@ class Player:
 
     def _borrow(self, plan: Plan, inputs: Sequence[Any]) -> tuple[_Borrowed, list[Any]]:
         """The memory that is this call's own, and its results as far as they lie there for good."""
-        executable, borrowed = plan.executable, _Borrowed()
-        results = list[Any](executable.outputs)
-        for port, given in zip(executable.inputs, inputs):
-            if type(given) is DeviceTensor and type(port) is Port:
-                borrowed[port.buffer] = given._memory
+        executable = plan.executable
+        borrowed: _Borrowed = {number: inputs[at]._memory for number, at in plan.device_inputs}
+        results: list[Any] = [*executable.outputs]
         for at, port in enumerate(executable.outputs):
             if type(port) is not Port:
                 continue

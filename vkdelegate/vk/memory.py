@@ -56,7 +56,7 @@ class Block:
 
     def __init__(self, context: Context, size: int, host: bool) -> None:
         self.device, self.size, self.host = context.handle, size, host
-        self.gaps = [(0, size)]
+        self.gaps, self.free_bytes = [(0, size)], size
         self.owned = Owned(context)
         try:
             self.buffer = self.owned.create(
@@ -95,18 +95,16 @@ class Block:
             raise OutOfMemoryError("The process has no address space left.")
         return np.frombuffer(ffi.buffer(pointer[0], self.size), np.uint8)
 
-    @property
-    def empty(self) -> bool:
-        return self.gaps == [(0, self.size)]
-
     def take(self, size: int) -> int | None:
         for index, (start, end) in enumerate(self.gaps):
             if end - start >= size:
                 self.gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
+                self.free_bytes -= size
                 return start
         return None
 
     def give_back(self, start: int, end: int) -> None:
+        self.free_bytes += end - start
         index = bisect.bisect(self.gaps, (start, end))
         if index < len(self.gaps) and self.gaps[index][0] == end:
             end = self.gaps.pop(index)[1]
@@ -173,9 +171,9 @@ class Allocator:
         with self._lock:
             self._reclaim()
             usual = _HOST_BLOCK_BYTES if host else _DEVICE_BLOCK_BYTES
+            largest = max(usual, 2 * size)  # a small range would keep a huge block alive
             for block in self._blocks:
-                # A small range would keep a huge block alive.
-                suitable = block.host == host and block.size <= max(usual, 2 * size)
+                suitable = size <= block.free_bytes and block.host == host and block.size <= largest
                 if suitable and (offset := block.take(size)) is not None:
                     break
             else:
@@ -213,12 +211,12 @@ class Allocator:
             block, start, end = self._released.popleft()
             block.give_back(start, end)
             self.used_bytes -= end - start
-            if block.empty:
+            if block.free_bytes == block.size:
                 self._drop_empty_blocks(keep=_SPARE_BLOCKS)
 
     def _drop_empty_blocks(self, keep: int) -> None:
         room = 0 if self._context.loss else self._physical.memory_bytes // 16
-        for block in [block for block in reversed(self._blocks) if block.empty]:
+        for block in [each for each in reversed(self._blocks) if each.free_bytes == each.size]:
             if keep and block.size <= room:
                 keep, room = keep - 1, room - block.size
             else:
