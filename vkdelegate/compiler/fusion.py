@@ -15,6 +15,7 @@ from vkdelegate.ir.step import POINTWISE, Step, binds_within_limits
 from vkdelegate.ir.tensor import Place, Storage
 
 _MOST_STREAMS = 2
+_MOST_NUMBERS = 8
 
 
 def fuse(steps: list[Step], target: Target) -> list[Step]:
@@ -71,10 +72,18 @@ class _Fuser:
             return False
         if step.shader != POINTWISE:
             return len(readers) == 1 and self._absorb(step, storage, latest)
-        if (len(readers) > 1 and reads) or self._is_better_absorbed(step.sink, storage, latest):
+        if self._is_better_absorbed(step.sink, storage, latest):
             return False
-        inlined = [self._inline(step.sink, storage, reader) for reader in sorted(readers)]
-        return all(inlined)
+        takers = readers if len(readers) == 1 or not reads else self._opening(readers, storage)
+        inlined = [self._inline(step.sink, storage, reader) for reader in sorted(takers)]
+        return sum(inlined) == len(readers)
+
+    def _opening(self, readers: set[int], storage: Storage) -> set[int]:
+        """Those before any kernel, if they read only a few numbers, such as a token's position.
+        Working those out again takes less time than waiting a stage for them."""
+        if not self._into_sources or storage.count > _MOST_NUMBERS:
+            return set()
+        return {at for at in readers if not any(self._depths[e] for e in self._kept[at].writes())}
 
     def _can_wait(self, position: int, until: int) -> bool:
         """Whether all that the step at `position` reads stays unchanged up to that at `until`."""
