@@ -21,6 +21,7 @@ from vision import nms, random_boxes
 import vkdelegate
 from scripts import c_api
 from scripts.stress import stored
+from vkdelegate.api.inspector import Inspector
 from vkdelegate.api.model import open_model
 from vkdelegate.api.model_file import ModelFile
 from vkdelegate.api.slots import parts
@@ -118,6 +119,20 @@ def test_a_residual_network_with_external_weights(library, path):
     with both(library, path, "baseline", weights) as pair:
         (logits,) = pair.run("forward", image)
     np.testing.assert_allclose(logits, model(image).detach(), atol=1e-4)
+
+
+def test_folded_sizes_and_weights_in_fragment_order(library, path):
+    own = ladder.rung(library.describe()).target
+    target = own.with_tuning(folds_sizes=True, splits=(1,)).to_json()
+    model, x = nn.Linear(256, 256), torch.randn(96, 256)
+    vkdelegate.export(model, x, path, precision="fp16", native=[target])
+    with both(library, path, target) as pair:
+        (found,) = pair.run("forward", x)
+        with Inspector(pair.python).watching() as calls:
+            pair.python(x)
+    kernels = [node.kernel for node in calls[0].compute_graph().nodes]
+    assert any("unshared" in each for each in kernels) == bool(own.features.fragment)
+    np.testing.assert_allclose(found, model(x).detach(), atol=5e-3)
 
 
 def test_state_that_two_methods_share(library, path):

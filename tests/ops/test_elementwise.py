@@ -323,3 +323,8 @@ def test_ranges():
         )
 
     check(ranges, rand(1))
+
+
+@pytest.mark.parametrize("large", [1.5 * 2**23, -1.5 * 2**15])
+def test_rounding_by_a_large_number(large):
+    check(lambda x: x + large - large, rand(5, 8) * 3)

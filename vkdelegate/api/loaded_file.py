@@ -48,7 +48,14 @@ class LoadedFile:
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
         self._prepare = prepare
-        self.weights = Weights(self.device, file.named_data, target, shared, seed)
+        self.weights = Weights(
+            self.device,
+            file.named_data,
+            target,
+            shared,
+            seed,
+            has_several_graphs=file.graph_count > 1,
+        )
         self._lock = self.weights.lock
         self._cleanup = ExitStack()
         self._cleanup.callback(self.weights.close)

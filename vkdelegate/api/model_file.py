@@ -71,6 +71,11 @@ class ModelFile:
     def files(self) -> attachments.Attachments:
         return attachments.Attachments(self.source, self.named_data)
 
+    @property
+    def graph_count(self) -> int:
+        calls = (call for method in self.methods.values() for call in method.instructions)
+        return sum(isinstance(e, pte.DelegateCall) and e.backend in wire.BACKEND_IDS for e in calls)
+
     def method(self, name: str | None) -> pte.Method:
         """The method of this name; for None, `forward` or else the only one that computes."""
         if name is None:

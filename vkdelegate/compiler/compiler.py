@@ -13,6 +13,7 @@ from vkdelegate.compiler.assembly import assemble
 from vkdelegate.compiler.bounds import check_shapes
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.compiler.delivery import Lowered
+from vkdelegate.compiler.folding import repays_pipelines
 from vkdelegate.compiler.held import HeldTensors
 from vkdelegate.compiler.lowering import Lowering
 from vkdelegate.errors import InputError
@@ -34,9 +35,16 @@ class Compiler:
     """Holds what all the graphs of one file share: weights, state, and packed weights.
 
     Without `named_data`, the weights' bytes are neither checked nor made use of.
+    `shares_weights` says that several graphs may read them.
     """
 
-    def __init__(self, target: Target, named_data: Mapping[str, memoryview] | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        named_data: Mapping[str, memoryview] | None = None,
+        shares_weights: bool = False,
+    ) -> None:
+        self.shares_weights = shares_weights
         self.target, self.held, self.prepacks = target, HeldTensors(named_data), Prepacks()
         self._packing: dict[Storage, dict[Storage, Executable]] = {}
 
@@ -93,10 +101,14 @@ class GraphCompiler:
         lowered = list(map(_placeholder, declared, inputs))
         shapes = [each.shape if isinstance(each, Tensor) else () for each in lowered]
         sizes = check_shapes(self._graph, shapes) if self._graph.checks_inputs else {}
-        work = Work(self._compiler.prepacks)
+        are_declared = self._graph.checks_inputs and all(isinstance(e, Input) for e in inputs)
+        is_only_use = are_declared and not (sizes or self._compiler.shares_weights)
+        work = Work(self._compiler.prepacks, is_only_use)
         place = Place.CALLER if on_device else Place.HOST
         outputs, rest = self._lowering.lower(work, lowered, sizes, place)
-        return ComputeGraph(self._compiler.target, work, lowered, outputs, rest)
+        target = self._compiler.target
+        folds = target.tuning.folds_sizes and are_declared and repays_pipelines(self._graph, sizes)
+        return ComputeGraph(target, work, lowered, outputs, rest, folds)
 
 
 def _placeholder(declared: Value, given: Input | float) -> Lowered:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from vkdelegate.compiler.checks import as_error, check_dispatch
 from vkdelegate.compiler.delivery import Lowered
+from vkdelegate.compiler.folding import fold
 from vkdelegate.compiler.fusion import fuse
 from vkdelegate.compiler.guarding import guarded
 from vkdelegate.compiler.joins import place_parts
@@ -29,6 +30,7 @@ class ComputeGraph:
         inputs: Sequence[Lowered] = (),
         outputs: Sequence[Lowered] = (),
         rest: Rest | None = None,
+        folds: bool = False,
     ) -> None:
         self.rest = rest
         self.target, self.inputs, self.outputs, self.faults = target, inputs, outputs, work.faults
@@ -38,6 +40,8 @@ class ComputeGraph:
                 for step in fuse(place_parts(work.steps, target.features), target)
             ]
             nodes = list(guarded([DispatchNode(step, target) for step in fused], target))
+            if folds:
+                fold(nodes)
         except Exception as error:
             raise as_error(error, "the model's graph") from error
         for node in nodes:

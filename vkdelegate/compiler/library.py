@@ -30,7 +30,8 @@ def compile_library(
 ) -> Library:
     library = Library(rungs)
     for rung in rungs:
-        compiler, taper = Compiler(rung.target, named_data), Taper(library, rung, named_data)
+        compiler = Compiler(rung.target, named_data, shares_weights=len(jobs) > 1)
+        taper = Taper(library, rung, named_data)
         for job in jobs:
             try:
                 rung.delegates.append(_delegate(job, compiler.prepare(job.graph), taper))

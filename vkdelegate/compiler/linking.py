@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
@@ -26,7 +26,8 @@ from vkdelegate.ir.chain_code import (
 from vkdelegate.ir.step import Step, operand_key
 from vkdelegate.ir.tensor import Storage, window_of
 
-_WORD = 0xFFFFFFFF
+_WORD, _MAGNITUDE = 0xFFFFFFFF, 0x7FFFFFFF
+_ROUNDING = range(0x46800000, 0x4C000000)  # the bits of the floats from 2^14 to 2^25
 _ROW, _COLUMN, _GIVEN = range(3)  # a stub's parameters
 
 # For stubs that a kernel mentions, but that its specialization constants switch off.
@@ -48,6 +49,7 @@ class LinkedChains(NamedTuple):
     linked: LinkedShader
     windows: dict[str, tuple[Storage, int, int]]  # the bytes that each binding covers
     words: Sequence[int]
+    float_words: Collection[int]  # those of the whole block that hold floats
 
 
 def link_chains(step: Step, features: Features) -> LinkedChains:
@@ -65,7 +67,7 @@ def link_chains(step: Step, features: Features) -> LinkedChains:
     windows = {
         name: (storages[at], start, end) for name, (at, start, end) in linker.windows.items()
     }
-    return LinkedChains(linker.linked, windows, linker.words)
+    return LinkedChains(linker.linked, windows, linker.words, linker.float_words)
 
 
 class _Linker:
@@ -78,6 +80,12 @@ class _Linker:
         module = load_module(shader)
         self.room = module.fields["chain"].length or 0 if "chain" in module.fields else 0
         self.words: list[int] = []
+        self.first_word = module.fields["chain"].offset // 4 if self.room else 0
+        self.float_words = {
+            offset // 4 + at
+            for offset, scalar, length in module.fields.values()
+            for at in range((length or 1) * (scalar == "float"))
+        }
         self.windows: dict[str, tuple[int, int, int]] = {}  # an operand's identity, and its bytes
         self._names: dict[Hashable, str] = {}
         for code, operands in filter(None, (source, sink)):
@@ -314,7 +322,13 @@ class _Writer:
 
     def _number(self, number: int, is_float: bool) -> int:
         if is_float:
-            return self._call("from_bits", self._parameter(number, number))
+            # Code rounds by adding a large number and taking it away. A driver that knew the two
+            # for the same would drop both.
+            meaning = (number, len(self._numbers)) if number & _MAGNITUDE in _ROUNDING else number
+            bits = self._parameter(meaning, number)
+            if meaning in self._pushed:
+                self._linker.float_words.add(self._linker.first_word + self._pushed[meaning])
+            return self._call("from_bits", bits)
         low, high = number & _WORD, number >> 32 & _WORD
         # A literal sign lets the driver drop most of the 64-bit arithmetic on indices.
         sign = self._literal(high) if high in (0, _WORD) else self._parameter(high, high)

@@ -57,7 +57,7 @@ class DispatchNode:
         ]
         if chains.words:
             push.append(PushConstantDataInfo("chain", chains.words))
-        self.push_bytes = pack(module, push)
+        self.push_bytes, self.float_words = pack(module, push), chains.float_words
 
         source, sink = step.source, step.sink
         self.pipeline = _pipeline(

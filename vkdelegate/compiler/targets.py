@@ -16,6 +16,7 @@ from vkdelegate.format.device_report import DeviceReport, Driver, Vendor
 from vkdelegate.format.target import Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import (
     MEDIUM_TILES,
+    OWN_WEIGHT_TILES,
     PATCH_TILES,
     SMALL_ATTENTION_TILES,
     SMALL_DOT_TILES,
@@ -95,6 +96,12 @@ _RDNA = replace(
     least_winograd_channels=512,  # twice NVIDIA's, for about half its bandwidth an operation
     work_per_core_and_submission=2e9,  # as ggml, which met the watchdog on small parts
 )
+_NVIDIA = Tuning(
+    cooperative_tiles=(*Tuning.cooperative_tiles, *OWN_WEIGHT_TILES),
+    patch_tiles=PATCH_TILES,
+    most_head_weight_bytes=128 << 10,
+    folds_sizes=True,
+)
 # A thread has 128 registers for each lane of the narrowest subgroup. A core is like one of RDNA's.
 _XE = replace(
     _CAUTIOUS,
@@ -141,7 +148,7 @@ FAMILIES = {
     # lavapipe emulates matrix units, and that is how the tests reach their kernels.
     "software": Family(
         (Pattern(is_software=True),),
-        Tuning(cores=4, patch_tiles=PATCH_TILES),
+        replace(_NVIDIA, cores=4, folds_sizes=False),  # it compiles too slowly for that
         _features(32, 8),
         most_invocations=_ANY,
         has_one_width=True,
@@ -149,7 +156,7 @@ FAMILIES = {
     ),
     "nvidia": Family(
         (Pattern(Vendor.NVIDIA),),
-        Tuning(patch_tiles=PATCH_TILES),
+        _NVIDIA,
         _features(48, 32, fragment=Fragment(16, 16, 16)),
         typical_driver=Driver.NVIDIA,
         most_invocations=_ANY,

@@ -16,6 +16,7 @@ class ProductTile:
     workers_n: int
     workers_k: int = 1
     # If not, each invocation reads its own operands. Then `k` is 4, and `n` is 4 * `workers_n`.
+    # On matrix units it reads only its own weights, which are prepacked for that.
     shared: bool = True
     # Two copies of transposed operands, in floats. A worker's rows must be a multiple of four.
     transposed: bool = False
@@ -87,6 +88,14 @@ UNSHARED_TILES = (
     ProductTile(16, 32, 4, 8, 8, shared=False),
 )
 
+# For matrix units whose fragments give an invocation eight weights. See glsl/gemm/unshared.glsl.
+OWN_WEIGHT_TILES = (
+    ProductTile(128, 128, 64, 1, 4, shared=False),
+    ProductTile(96, 128, 64, 1, 4, shared=False),
+    ProductTile(48, 128, 64, 1, 4, shared=False),
+    ProductTile(32, 64, 128, 1, 2, 2, shared=False),
+)
+
 # For convolutions on matrix units with 256 registers an invocation. `m` pixels are a block that is
 # one fragment wide, and `k` counts channels.
 PATCH_TILES = (
@@ -143,6 +152,7 @@ class Tuning:
     registers_per_core: int = 65536
     cache_line_bytes: int = 128
     dispatch_microseconds: float = 3.0
+    folds_sizes: bool = False  # into the pipelines. See compiler/folding.py.
     least_lent_bytes: int = 512 << 10  # a smaller result is copied faster than it is lent
 
     # Products. Cooperative tiles are for 16x16x16 fragments, and shrink with smaller ones.
@@ -199,6 +209,7 @@ class Tuning:
     cached_keys_per_split: int = 1024  # what a workgroup gets through in the time of a dispatch
     crossed_keys_per_split: int = 256  # the same for an encoder's cache, which is usually full
     most_cache_splits: int = 8
+    most_head_weight_bytes: int = 0  # up to which a workgroup projects its head's query
     least_tiled_queries: int = 32  # from here on, sharing cached keys is worth fewer workgroups
 
     # 3x3 convolutions without matrix units. See kernels/winograd.py.

@@ -1,5 +1,6 @@
 #version 450
 #pragma variant BIASED
+#pragma variant PROJECTED
 // Attention of one query to the filled part of a cache, or to one of SPLITS shares of that.
 // Teams take turns through the keys, and each member sums one quad of the value columns.
 //
@@ -17,6 +18,10 @@ layout(push_constant) uniform Parameters {
 #ifdef BIASED
     uint bias_offset, distances;
     uint chain[24];
+#elif defined(PROJECTED)
+    uint weights_offset, offsets_offset;
+    float epsilon;
+    uint chain[23];
 #else
     uint chain[26];
 #endif
@@ -25,6 +30,9 @@ layout(push_constant) uniform Parameters {
 OUTPUT(0, cache)  // [slot, key head, key or value, capacity, WIDTH]
 #ifdef BIASED
 INPUT(1, bias)  // [head, distance]
+#elif defined(PROJECTED)
+INPUT(1, weights)  // [head, WIDTH, DEPTH]
+INPUT(2, offsets)  // [head, WIDTH]
 #endif
 
 #include "chain/chain.glsl"
@@ -53,6 +61,14 @@ shared float partial_scores[GROUP_SIZE], peaks[TEAMS], totals[TEAMS];
 uint head, position, key_start, value_start, team, member, quad;
 float highest = LOWEST, total = 0;  // scores are in units of log 2
 vec4 sums = vec4(0);
+
+#ifdef PROJECTED
+#include "attention/projected.glsl"
+#else
+void fill_given(uint row) {
+    for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch4(row, at * 4, PARTS * WIDTH, 0);
+}
+#endif
 
 float bias_of(uint key) {
 #ifdef BIASED
@@ -135,12 +151,12 @@ void gather_teams() {
 void run() {
     uint row = group_index() / SPLITS, split = group_index() % SPLITS;
     if (row >= p.rows) return;
-    for (uint at = invocation_index(); at < PARTS * QUADS; at += GROUP_SIZE) given[at] = fetch4(row, at * 4, PARTS * WIDTH, 0);
+    head = row % HEADS;
+    fill_given(row);
     barrier();
 
     uint queries = APPENDS ? 1 : p.queries;
     uint later = row / HEADS % queries, slot = HAS_SLOTS ? uint(given[FACTS].y) : row / HEADS / queries;
-    head = row % HEADS;
     key_start = p.cache_offset + (slot * HEADS + head) / HEADS_PER_KEY_HEAD * 2 * p.capacity * WIDTH;
     value_start = key_start + p.capacity * WIDTH;
     team = invocation_index() / TEAM_SIZE;

@@ -36,17 +36,19 @@ const uint DEPTH = TILE_K / SUBGROUPS_K;
 
 // Sizes in chunks. The spare ones in each row avoid bank conflicts.
 const uint A_PITCH = A_ROW_CHUNKS + 1, B_PITCH = B_ROW_CHUNKS + 1, SUMS_PITCH = TILE_N / 4 + 2;
-const uint A_SIZE = TILE_M * A_PITCH, OPERANDS_SIZE = A_SIZE + B_ROWS * B_PITCH;
+const uint A_SIZE = TILE_M * A_PITCH, OPERANDS_SIZE = A_SIZE + (B_IS_UNSHARED ? 0 : B_ROWS * B_PITCH);
 const uint PASS_ROWS = SUBGROUPS_M * PASS_FRAGMENTS * FRAGMENT_M;
 const uint SUMS_SIZE = SUBGROUPS_K * PASS_ROWS * SUMS_PITCH;
 // An invocation emits one quad of columns, in every so-manyth row.
 const uint QUADS = TILE_N / 4, ROW_STEP = GROUP_SIZE / QUADS, TURNS = PASS_ROWS / ROW_STEP;
-const uint BATCH = SINK_WIDTH == 1 || TURNS == 0 ? 1 : TURNS >= 8 ? 8 : TURNS;
+const uint BATCH = SINK_WIDTH == 1 || TURNS == 0 ? 1 : TURNS <= 8 ? TURNS : TURNS % 8 == 0 ? 8 : TURNS % 4 == 0 ? 4 : 1;
 
 shared uvec4 tiles[OPERANDS_SIZE > SUMS_SIZE ? OPERANDS_SIZE : SUMS_SIZE];
 
 Sums sums[DOWN * ACROSS];
 uint subgroup_m, subgroup_n, subgroup_k;
+
+#include "gemm/unshared.glsl"
 
 // The subgroups take turns down the tile, so that the rows of a pass lie together.
 uint fragment_row(uint i) { return (i * SUBGROUPS_M + subgroup_m) * FRAGMENT_M; }
@@ -66,7 +68,8 @@ void multiply_step() {
         Right rights[ACROSS];
         [[unroll]] for (uint j = 0; j < ACROSS; j++) {
             uint n = (subgroup_n * ACROSS + j) * FRAGMENT_N;
-            if (B_IS_K_BY_N) coopMatLoad(rights[j], tiles, A_SIZE + k * B_PITCH + n / CHUNK, B_PITCH, ROW_MAJOR);
+            if (B_IS_UNSHARED) rights[j] = as_right(own_chunks[step / FRAGMENT_K * ACROSS + j]);
+            else if (B_IS_K_BY_N) coopMatLoad(rights[j], tiles, A_SIZE + k * B_PITCH + n / CHUNK, B_PITCH, ROW_MAJOR);
             else coopMatLoad(rights[j], tiles, A_SIZE + n * B_PITCH + k / CHUNK, B_PITCH, COLUMN_MAJOR);
         }
         [[unroll]] for (uint i = 0; i < DOWN; i++) {
@@ -76,6 +79,7 @@ void multiply_step() {
                 sums[i * ACROSS + j] = coopMatMulAdd(left, rights[j], sums[i * ACROSS + j]);
             }
         }
+        if (B_IS_UNSHARED) fetch_own(step / FRAGMENT_K);
     }
 }
 
@@ -130,6 +134,7 @@ void run() {
     subgroup_m = gl_SubgroupID / SUBGROUPS_N % SUBGROUPS_M;
     subgroup_k = SUBGROUPS_K == 1 ? 0 : gl_SubgroupID / (SUBGROUPS_N * SUBGROUPS_M);
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++) sums[i] = Sums(0);
+    [[unroll]] for (uint step = 0; B_IS_UNSHARED && step < OWN_STEPS; step++) fetch_own(step);
     multiply_steps();
     for (uint pass = 0; pass < DOWN / PASS_FRAGMENTS; pass++) emit_pass(pass);
 #ifdef SPLIT

@@ -11,7 +11,7 @@ Words = tuple[int, ...]
 
 
 class Op(IntEnum):
-    """The opcodes that reading, linking, baking and guarding involve."""
+    """The opcodes that reading, linking, baking, folding and guarding involve."""
 
     SOURCE = 3
     SOURCE_EXTENSION = 4
@@ -26,6 +26,7 @@ class Op(IntEnum):
     TYPE_INT = 21
     TYPE_FLOAT = 22
     TYPE_VECTOR = 23
+    TYPE_ARRAY = 28
     TYPE_RUNTIME_ARRAY = 29
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
@@ -49,6 +50,8 @@ class Op(IntEnum):
     ACCESS_CHAIN = 65
     DECORATE = 71
     MEMBER_DECORATE = 72
+    COMPOSITE_CONSTRUCT = 80
+    BITCAST = 124
     LOGICAL_OR = 166
     LOGICAL_AND = 167
     LOGICAL_NOT = 168

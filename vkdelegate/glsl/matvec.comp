@@ -56,9 +56,9 @@ void run() {
             }
         }
     }
-    sums[0].x += zero_after(touched, p.k);
+    sums[0].x += zero_after(touched);
     [[unroll]] for (uint row = 0; row < ROWS; row++) {
         vec4 total = team_reduce(sums[row]);
-        if (team_member() == 0 && team_index() < quads * p.batches) emit4(batch * ROWS + row, column, p.n, total);
+        if (team_index() < quads * p.batches) emit4_together(batch * ROWS + row, column, p.n, total, team_member(), TEAM_SIZE);
     }
 }

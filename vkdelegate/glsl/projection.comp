@@ -32,6 +32,8 @@ layout(constant_id = 1) const uint ROWS = 1;  // at a time
 layout(constant_id = 2) const uint TURNS = 1;  // the chunks of each column that a member has in flight
 // Loops over the words of a chunk of codes, which leaves a compiler fewer values to hoard.
 layout(constant_id = 3) const bool BY_WORDS = false;
+// A team then finds a row's means by itself, and waits for no other.
+layout(constant_id = 4) const bool IS_SHORT = false;
 
 #define Partial vec4
 Partial combine(Partial a, Partial b) { return a + b; }
@@ -62,18 +64,22 @@ void fetch_weights(uint first_chunk, uint matrix, uint first_column) {
 
 // For each row, the mean of its values less `centres`, or of the squares of those.
 vec4 row_means(uint first_row, vec4 centres, bool squared) {
+    const uint sharers = IS_SHORT ? TEAM_SIZE : GROUP_SIZE;
     vec4 totals = vec4(0);
-    for (uint depth = invocation_index() * 4; depth < p.k; depth += GROUP_SIZE * 4) {
+    for (uint first = 0; first < p.k; first += sharers * 4) {
+        uint depth = first + invocation_index() % sharers * 4;
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
-            vec4 values = fetch4(min(first_row + row, p.rows - 1) * PARTS, depth, p.k, 0) - centres[row];
-            totals[row] += dot(values, squared ? values : vec4(1));
+            vec4 values = fetch4(min(first_row + row, p.rows - 1) * PARTS, min(depth, p.k - 4), p.k, 0) - centres[row];
+            totals[row] += depth < p.k ? dot(values, squared ? values : vec4(1)) : 0;
         }
     }
-    barrier();
-    partials[invocation_index()] = totals;
-    barrier();
-    totals = vec4(0);
-    for (uint team = 0; team < TEAMS; team++) totals += partials[team * TEAM_SIZE + team_member()];
+    if (!IS_SHORT) {
+        barrier();
+        partials[invocation_index()] = totals;
+        barrier();
+        totals = vec4(0);
+        for (uint team = 0; team < TEAMS; team++) totals += partials[team * TEAM_SIZE + team_member()];
+    }
     return team_reduce(totals) / float(p.k);
 }
 
@@ -161,11 +167,11 @@ void run() {
                 multiply_chunks(turn, first + turn * TEAM_SIZE + team_member() < p.k / CHUNK);
             }
         }
-        sums[0].x += zero_after(touched, p.k);
+        sums[0].x += zero_after(touched);
         vec4 factors = MODE == NORMALIZED ? inversesqrt(team_reduce(squares) / float(p.k) + p.epsilon) : vec4(1);
         [[unroll]] for (uint row = 0; row < ROWS; row++) {
             vec4 total = team_reduce(sums[row]) * factors[row];
-            if (team_member() == 0 && column < p.n && first_row + row < p.rows) emit4(first_row + row, column, p.n, total);
+            if (column < p.n && first_row + row < p.rows) emit4_together(first_row + row, column, p.n, total, team_member(), TEAM_SIZE);
         }
     }
 }

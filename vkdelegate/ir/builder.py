@@ -58,6 +58,7 @@ class Work:
     """What all the calls of one graph add to."""
 
     prepacks: Prepacks = field(default_factory=Prepacks)
+    is_only_use: bool = False  # of its weights: no other graph reads them, and no other shape
     steps: list[Step] = field(default_factory=list)
     faults: list[str] = field(
         default_factory=list

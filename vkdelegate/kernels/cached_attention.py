@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -19,6 +20,7 @@ from vkdelegate.kernels.launch import (
     power_of_two_below,
 )
 from vkdelegate.kernels.operands import with_aligned_rows
+from vkdelegate.kernels.projected_query import ProjectedQuery
 
 WIDEST_HEAD = 512
 _MOST_HELD = 8  # the shader needs teams of as many
@@ -43,8 +45,18 @@ def attend(
     return read(builder, query, cache, use, value_width)
 
 
-def read(builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns: int) -> Tensor:
-    """Attends to the dense `cache` as it is. The result has the values' first `columns`."""
+def read(
+    builder: Builder,
+    query: Tensor,
+    cache: Tensor,
+    use: CacheUse,
+    columns: int,
+    made: ProjectedQuery | None = None,
+) -> Tensor:
+    """Attends to the dense `cache` as it is. The result has the values' first `columns`.
+
+    `made` is another way to get the query.
+    """
     query = _widened(builder, query, cache.shape[4])
     is_large = DType.FLOAT32.byte_size(query.numel) > builder.features.max_binding_bytes
     if is_large and query.shape[2] > 1:
@@ -65,7 +77,7 @@ def read(builder: Builder, query: Tensor, cache: Tensor, use: CacheUse, columns:
         )
         if result is not None:
             return result.transpose(1, 2).narrow(3, 0, columns)
-    return _by_rows(builder, query, [], cache, use).narrow(3, 0, columns)
+    return _by_rows(builder, query, [], cache, use, made).narrow(3, 0, columns)
 
 
 def _read_in_halves(
@@ -87,59 +99,79 @@ def _widened(builder: Builder, tensor: Tensor, width: int) -> Tensor:
 
 
 def _by_rows(
-    builder: Builder, query: Tensor, appended: list[Tensor], cache: Tensor, use: CacheUse
+    builder: Builder,
+    query: Tensor,
+    appended: list[Tensor],
+    cache: Tensor,
+    use: CacheUse,
+    made: ProjectedQuery | None = None,
 ) -> Tensor:
     """A workgroup or more for each query and head. It can store a lone key and value itself."""
-    features, tuning = builder.features, builder.tuning
     (batches, heads, queries, width), (_, key_heads, _, capacity, _) = query.shape, cache.shape
 
     def by_group(tensor: Tensor) -> Tensor:
         return tensor.transpose(1, 2).unflatten(2, (key_heads, tensor.shape[1] // key_heads, 1))
 
-    parts = [use.facts(Position(width), (key_heads, heads // key_heads)), by_group(query)]
-    parts += [cast(by_group(each), cache.dtype) for each in appended]
-    given = parts[0]
-    for at, part in enumerate(parts[1:], 1):
-        given = where(Position(len(parts), 0, 2) < at, given, part)
-
     rows, most_keys = batches * queries * heads, use.window or capacity
-    per_split = tuning.cached_keys_per_split if use.is_causal else tuning.crossed_keys_per_split
-    splits = (
-        min(ceil_div(most_keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
-    )
-    held = min(power_of_two_below(tuning.most_held_quads), _MOST_HELD)
-    team = max(power_of_two_above(width // 4), _MOST_HELD)
-    affordable = power_of_two_below(tuning.filling_invocations // rows)
-    affordable = min(affordable, power_of_two_below(features.max_shared_bytes // _SHARED_EACH))
-    size = group_size(features, min(max(affordable, 128), 512))
+    constants = _layout(builder, rows, most_keys, width, use.is_causal)
+    splits = constants["SPLITS"]
     columns = width if splits == 1 else width + 4
     result = builder.empty((batches, queries, heads, splits, columns), DType.FLOAT32)
 
     shader = "attention_cached"
-    push = pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys, scale=use.scale)
+    push = pushed(rows=rows, queries=queries, capacity=capacity, window=most_keys)
     inputs, outputs = ({}, {"cache": cache}) if appended else ({"cache": cache}, {})
     if use.bias is not None:
         shader += ".biased"
         inputs["bias"] = builder.contiguous(use.bias)
         push += pushed(distances=use.bias.shape[1])
+    spare = builder.features.max_shared_bytes - _SHARED_EACH * constants["GROUP_SIZE"] // 2
+    is_idle = rows * splits <= builder.tuning.cores
+    parts: Sequence[Expr]
+    if made and is_idle and (projecting := made.constants(builder, width, spare - 16 * width)):
+        shader, parts = f"{shader}.projected", made.vectors
+        inputs |= made.inputs
+        constants |= projecting
+        push += pushed(scale=use.scale * made.factor, epsilon=made.epsilon)
+    else:
+        parts = [by_group(query), *(cast(by_group(each), cache.dtype) for each in appended)]
+        push += pushed(scale=use.scale)
+    shape = batches, queries, key_heads, heads // key_heads, 1 + len(parts), parts[0].shape[-1]
+    given = use.facts(Position(shape[5]), shape[2:4])
+    for at, part in enumerate(parts, 1):
+        given = where(Position(shape[4], 0, 2) < at, given, part)
     reserved = len(inputs | outputs) + 1 + bool(appended and cache.storage.is_narrowed)
     step = Step(
         shader,
         rows * splits,
-        {"GROUP_SIZE": size, "TEAM_SIZE": team}
-        | {"WIDTH": width, "HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads}
-        | {"HELD": held, "SPLITS": splits, "APPENDS": bool(appended)}
+        constants
+        | {"HEADS": heads, "HEADS_PER_KEY_HEAD": heads // key_heads, "APPENDS": bool(appended)}
         | use.constants,
         push,
         inputs,
         outputs,
-        source=builder.source(given, given.shape, 4, reserved),
+        source=builder.source(given, shape, 4, reserved),
         sink=sink_into(result, 4),
         variant=f"split {splits}" * (splits > 1),
         flops=2 * rows * most_keys * width,
     )
     builder.add(step)
     return result.select(3, 0) if splits == 1 else _merged(builder, result, width)
+
+
+def _layout(builder: Builder, rows: int, keys: int, width: int, is_causal: bool) -> dict[str, int]:
+    features, tuning = builder.features, builder.tuning
+    per_split = tuning.cached_keys_per_split if is_causal else tuning.crossed_keys_per_split
+    splits = min(ceil_div(keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
+    affordable = min(tuning.filling_invocations // rows, features.max_shared_bytes // _SHARED_EACH)
+    useful = 256 if keys <= 512 * splits else 512  # few keys do not repay gathering more teams
+    return {
+        "GROUP_SIZE": group_size(features, min(max(power_of_two_below(affordable), 128), useful)),
+        "TEAM_SIZE": max(power_of_two_above(width // 4), _MOST_HELD),
+        "HELD": min(power_of_two_below(tuning.most_held_quads), _MOST_HELD),
+        "SPLITS": splits,
+        "WIDTH": width,
+    }
 
 
 def _store(builder: Builder, target: Tensor, new: Tensor, use: CacheUse) -> None:

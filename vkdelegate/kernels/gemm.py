@@ -14,10 +14,11 @@ from vkdelegate.ir.chain import Flattened, sink_into
 from vkdelegate.ir.expr import Expr, Shape
 from vkdelegate.ir.push_constants import PushConstantDataInfo, pushed
 from vkdelegate.ir.step import COUNTERS, MAX_BINDINGS, Step
-from vkdelegate.ir.tensor import Tensor, ceil_div, round_up
+from vkdelegate.ir.tensor import Place, Tensor, ceil_div, round_up
 from vkdelegate.kernels import patches, tiles
 from vkdelegate.kernels.launch import (
     dividends_below,
+    group_size,
     power_of_two_above,
     team_constants,
     team_groups,
@@ -28,6 +29,7 @@ from vkdelegate.kernels.operands import (
     is_half,
     is_ready,
     multiplies_in_half,
+    room_like,
     row_strides,
     with_aligned_rows,
 )
@@ -172,14 +174,19 @@ def _gemm(
     b_is_k_by_n: bool,
     constants: dict[str, int],
     sizes: list[PushConstantDataInfo],
-    adapt: Callable[[Step], Step] = lambda step: step,
+    adapt: Callable[[Step], Step] | None = None,
     arithmetic: Arithmetic | None = None,
 ) -> None:
     outer, inner, m, n = result.shape
     arithmetic = arithmetic or float_arithmetic(builder, is_half(a) and is_half(b), b_is_k_by_n)
     kind = builder.target, cooperative, b_is_k_by_n, arithmetic
-    problem = tiles.Problem(outer * inner, m, n, depth, bool(constants))
+    may_reorder = (
+        cooperative and not (constants or adapt or b_is_k_by_n) and _may_reorder(builder, b)
+    )
+    problem = tiles.Problem(outer * inner, m, n, depth, bool(constants), may_reorder)
     tile, splits = tiles.choose(problem, *kind)
+    if cooperative and not tile.shared:
+        b = builder.prepacked(_in_fragment_order, b)
     split_length = round_up(ceil_div(depth, splits), tile.k)
     splits = ceil_div(depth, split_length)
     sums_apart = splits > 1 and not (cooperative and _finishes_itself(builder, problem, tile))
@@ -189,6 +196,7 @@ def _gemm(
     )
     words = [
         f"{tile.m}x{tile.n}x{tile.k}",
+        "unshared" * (cooperative and not tile.shared),
         "convolution" * bool(constants),
         f"split {splits}" * (splits > 1),
     ]
@@ -208,10 +216,28 @@ def _gemm(
         step.constants["SPLITS"], step.scratch_bytes = splits, groups * tile.m * tile.n * 4
     if cooperative:
         step.with_source = _with_sourced_a
-    builder.add(adapt(step))
+    builder.add(adapt(step) if adapt else step)
     if sums_apart:
         parts: list[Expr] = [target.select(0, split) for split in range(splits)]
         builder.write(result, sum(parts[1:], parts[0]))
+
+
+def _may_reorder(builder: Builder, b: Tensor) -> bool:
+    """Another shape's kernel might want the weight as it is, which would then be held twice."""
+    unit, (*_, n, k) = builder.features.fragment, b.shape
+    is_whole = b.storage.place is Place.WEIGHT and b.numel == n * k == b.storage.count
+    return bool(
+        builder.work.is_only_use and is_whole and b.is_contiguous and unit and n % unit.n == 0
+    )
+
+
+def _in_fragment_order(builder: Builder, b: Tensor) -> Tensor:
+    """The result has the shape of `b`, but only glsl/gemm/unshared.glsl can read it."""
+    result, size = room_like(builder, b.shape, b), group_size(builder.features, 128)
+    push = pushed(n=b.shape[2], k=b.shape[3])
+    groups, constants = ceil_div(b.numel, 8 * size), {"GROUP_SIZE": size}
+    builder.add(Step("fragment_order", groups, constants, push, {"weights": b}, {"result": result}))
+    return result
 
 
 def _finishes_itself(builder: Builder, problem: tiles.Problem, tile: ProductTile) -> bool:

@@ -131,6 +131,9 @@ def project(
             together = min(sink.rows // apart, MOST_ROWS)
             constants = _layout(builder.target, part, teams * apart, together)
             groups = team_groups(constants, teams)
+            if mode is Mode.STANDARDIZED:
+                quads = together * part.depth // (4 * constants["TEAM_SIZE"])
+                constants["IS_SHORT"] = quads <= builder.tuning.most_held_quads
             step = Step(
                 with_subgroups("projection", builder.features),
                 groups * apart,
@@ -162,6 +165,11 @@ def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, 
     team = min(power_of_two_above(chunks), 32)
     while team * most_turns < chunks and 4 * team * teams <= wanted and team < largest_group:
         team *= 2
+    # Short rows take one turn on an idle device, and as many as they can on a crowded one.
+    if chunks == 2 * team and 4 * team * teams <= wanted and team < largest_group:
+        team *= 2
+    elif chunks == 16 * most_turns == 2 * team and 16 * teams >= wanted:
+        team = 16
     if given:
         team, most_turns = min(given.team_size, largest_group), given.most_turns
     while team > most_chunks:

@@ -38,6 +38,7 @@ class Problem(NamedTuple):
     n: int
     k: int
     has_windows: bool = False  # whether the rows of A are windows of an image
+    may_reorder: bool = False  # whether B may be prepacked, for a tile that is not shared
 
     @property
     def flops(self) -> int:
@@ -64,18 +65,21 @@ def cooperative_constants(
 ) -> dict[str, int] | None:
     """The shader's constants, or None if the device cannot run this tile."""
     assert features.fragment is not None
-    height, spare = features.fragment.m, 8
+    unit, height, spare = features.fragment, features.fragment.m, 8
+    if not tile.shared and (b_is_k_by_n or unit.n * unit.k != 8 * features.subgroup_size):
+        return None
     b_halves = tile.k * (tile.n + spare) if b_is_k_by_n else tile.n * (tile.k + spare)
-    operand_bytes = 2 * (tile.m * (tile.k + spare) + b_halves)
-    fragments = tile.m // tile.workers_m // height
+    a_bytes, b_bytes = 2 * tile.m * (tile.k + spare), 2 * b_halves
+    down = tile.m // tile.workers_m // height
     bytes_per_fragment_row = tile.workers_k * tile.workers_m * height * (tile.n + spare) * 4
     # Fewer passes are worth a little more shared memory than the operands need.
-    room = min(operand_bytes * 5 // 4, features.max_shared_bytes)
-    while fragments > 1 and fragments * bytes_per_fragment_row > room:
-        fragments //= 2
+    room = min((a_bytes + b_bytes) * 5 // 4, features.max_shared_bytes)
+    most = min(room // bytes_per_fragment_row, down)
+    fragments = max((count for count in range(1, most + 1) if down % count == 0), default=1)
+    operand_bytes = a_bytes + b_bytes * tile.shared
     size = tile.workers * features.subgroup_size
     fits = max(operand_bytes, fragments * bytes_per_fragment_row) <= features.max_shared_bytes
-    if not fits or size > features.max_invocations or size < tile.n // 4:
+    if not fits or size > features.max_invocations or size % (tile.n // 4):
         return None
     return {
         "GROUP_SIZE": size,
@@ -83,6 +87,7 @@ def cooperative_constants(
         "SUBGROUPS_N": tile.workers_n,
         "SUBGROUPS_K": tile.workers_k,
         "PASS_FRAGMENTS": fragments,
+        "B_IS_UNSHARED": not tile.shared,
     }
 
 
@@ -160,6 +165,7 @@ def choose(
     options = [
         (tile, splits)
         for tile in candidates(target, cooperative, b_is_k_by_n, arithmetic)
+        if tile.shared or not cooperative or (problem.may_reorder and problem.k % tile.k == 0)
         for splits in tuning.splits
         if splits == tuning.splits[0]
         or (splits * tile.k <= problem.k and splits * problem.tile_count(tile) <= 4 * tuning.cores)
@@ -181,12 +187,15 @@ def estimate(
     # A row that is shorter than a cache line wastes part of it.
     row_bytes = tile.k * (2 if cooperative else 4)
     charged = (row_bytes + max(row_bytes, tuning.cache_line_bytes)) / 2
+    b_bytes = row_bytes if b_is_k_by_n else charged
+    if cooperative and not tile.shared:  # each row of subgroups loads B, but only loads it
+        b_bytes *= tile.workers_m / 2
     has_windows = problem.has_windows and cooperative
     invocations = tile.workers * target.features.subgroup_size
     work = Work(
         groups=problem.tile_count(tile) * splits,
         steps=ceil_div(ceil_div(problem.k, splits), tile.k),
-        loaded_bytes=tile.m * charged + tile.n * (row_bytes if b_is_k_by_n else charged),
+        loaded_bytes=tile.m * charged + tile.n * b_bytes,
         products=tile.m * tile.n * tile.k,
         results=tile.m * tile.n,
         partial_sums=splits * problem.batches * problem.m * problem.n * (splits > 1),

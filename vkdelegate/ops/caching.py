@@ -10,6 +10,7 @@ from vkdelegate.kernels import cached_attention, rows
 from vkdelegate.kernels.attention import CacheUse
 from vkdelegate.kernels.operands import dense_with_aligned_rows
 from vkdelegate.ops.arguments import along, as_tensor, require
+from vkdelegate.ops.fused_operands import Origins, projected_query
 from vkdelegate.ops.table import operator
 from vkdelegate.ops.traits import Trait
 
@@ -87,6 +88,8 @@ def cross_attend(
     scale: float,
     softcap: float | None,
     slots: Tensor | None,
+    *,
+    origins: Origins = (),
 ) -> Tensor:
     _check_operands(query, cache, length, softcap, slots)
     (batches, *_, width), (count, _, _, capacity, _) = query.shape, cache.shape
@@ -101,7 +104,9 @@ def cross_attend(
         places = builder.checked(slots, (slots >= 0) & (slots < count), problem)
     cache = dense_with_aligned_rows(builder, cache.narrow(4, 0, width), 4, half=False)
     use = CacheUse(keys, places, float(scale), False, softcap=softcap or 0.0)
-    return as_tensor(builder, cached_attention.read(builder, query, cache, use, width), query.dtype)
+    made = projected_query(builder, origins, query) if cache.shape[4] == width else None
+    result = cached_attention.read(builder, query, cache, use, width, made)
+    return as_tensor(builder, result, query.dtype)
 
 
 def _check_operands(

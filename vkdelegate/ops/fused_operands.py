@@ -1,5 +1,5 @@
 """Products that read what their operands were made from: quantized weights, a norm's input, or
-an image before it was enlarged.
+an image before it was enlarged. Attention to an encoder likewise reads its query's linear layer.
 
 compiler/rewrites/operands.py finds the call that made such an operand, its source. That call is
 lowered as usual, and when nothing else reads its result, its steps are dead and never run.
@@ -19,6 +19,7 @@ from vkdelegate.ir.expr import Expr, as_expr
 from vkdelegate.ir.tensor import Place, Tensor
 from vkdelegate.kernels import batched_projection, mxfp4, packed
 from vkdelegate.kernels.operands import multiplies_in_half
+from vkdelegate.kernels.projected_query import ProjectedQuery
 from vkdelegate.kernels.projection import MOST_ROWS, Matrix, Mode, chunk_length, project
 from vkdelegate.kernels.rows import Normalization, normalize
 from vkdelegate.ops.arguments import as_tensor, require
@@ -27,7 +28,12 @@ from vkdelegate.ops.table import OPERATORS, operator
 from vkdelegate.ops.traits import Trait
 
 READERS = frozenset(  # their lowerings take the keyword `origins`
-    {"fused.linears", "fused.gate_linears", "vkdelegate.linear_by_expert"}
+    {
+        "fused.linears",
+        "fused.gate_linears",
+        "vkdelegate.linear_by_expert",
+        "vkdelegate.cross_attend",
+    }
     | {f"aten.{name}" for name in ("linear", "mm", "matmul", "addmm", "embedding", "convolution")}
 )
 SOURCES = frozenset(
@@ -69,7 +75,18 @@ class Doubled:
     x: Tensor
 
 
-_Origin: TypeAlias = Normalized | Dequantized | Doubled | None
+@dataclass(frozen=True)
+class Projected:
+    """`result` is `factor * linear(x, weight, bias)`."""
+
+    result: Tensor
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    factor: float
+
+
+_Origin: TypeAlias = Normalized | Dequantized | Doubled | Projected | None
 Origins: TypeAlias = Sequence[_Origin]
 
 
@@ -98,6 +115,8 @@ def _origin(builder: Builder, op: str, result: Tensor, arguments: Sequence[Any])
         shape, gain, bias, epsilon = rest
         is_plain = len(shape) == 1 and result.shape == x.shape
         return Normalized(result, x, gain, epsilon, True, bias) if is_plain else None
+    if op == "aten.linear":
+        return Projected(result, x, *rest)
     if op.startswith("aten.upsample_nearest2d"):
         factors = (rest[1] or ()) if op.endswith(".vec") else rest[1:]
         is_double = result.shape[2:] == (2 * x.shape[2], 2 * x.shape[3])
@@ -195,8 +214,27 @@ def _parts(builder: Builder, norm: Normalized) -> tuple[Mode, list[Expr]]:
     x = builder.reshape(norm.x, (norm.x.numel // width, 1, width))
     if not norm.centred:
         return Mode.NORMALIZED, [x if norm.gain is None else x * norm.gain, x]
+    return Mode.STANDARDIZED, [x, *_gain_and_bias(norm)]
+
+
+def projected_query(builder: Builder, origins: Origins, query: Tensor) -> ProjectedQuery | None:
+    """If the query is one token's, and all of a layer's result in its own order."""
+    layer, (batches, heads, _, width) = _origin_of(origins, query), query.shape
+    if not isinstance(layer, Projected) or layer.x.shape[:-1] != (batches, 1):
+        return None
+    whole = layer.result.shape == (batches, 1, heads * width)
+    if not (whole and _is_same(layer.result.unflatten(2, (heads, width)).transpose(1, 2), query)):
+        return None
+    norm = _normalized(builder, origins, layer.x)
+    x = builder.reshape(norm.x if norm else layer.x, (batches, 1, 1, 1, 1, layer.x.shape[2]))
+    vectors = (x, *_gain_and_bias(norm)[: 1 + norm.centred]) if norm else (x,)
+    epsilon = float(norm.epsilon if norm else 0)
+    return ProjectedQuery(vectors, epsilon, layer.weight, layer.bias, layer.factor)
+
+
+def _gain_and_bias(norm: Normalized) -> tuple[Expr, Expr]:
     gain = as_expr(1.0) if norm.gain is None else norm.gain
-    return Mode.STANDARDIZED, [x, gain, as_expr(0.0) if norm.bias is None else norm.bias]
+    return gain, as_expr(0.0) if norm.bias is None else norm.bias
 
 
 def dequantized(origins: Origins, matrix: Tensor) -> Dequantized | None:

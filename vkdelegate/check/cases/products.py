@@ -21,6 +21,13 @@ def linear(s: Sketch) -> None:
     s.expect(result, x @ weight.T + bias)
 
 
+@case(tiled=True, tuning=UNSPLIT, half=True)
+def linear_of_whole_fragments(s: Sketch) -> None:
+    """Only such weights suit the tiles that are not shared."""
+    x, weight = s.floats(137, 512), s.floats(176, 512)
+    s.expect(s.call("aten.linear", s.input(x), s.weight(weight), None), x @ weight.T)
+
+
 @case(tiled=True, tuning=UNSPLIT, half=True, fast=True)
 def fast_linear(s: Sketch) -> None:
     x, weight = s.floats(137, 552), s.floats(136, 552)

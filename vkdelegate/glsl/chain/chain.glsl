@@ -52,3 +52,12 @@ void emit4(uint row, uint column, uint columns, vec4 values) {
         values = values.yzwx;
     }
 }
+
+// The same, by `members` invocations that all have the values. Lone columns then go side by side.
+void emit4_together(uint row, uint column, uint columns, vec4 values, uint member, uint members) {
+    if (SINK_WIDTH == 4 || members < 4) {
+        if (member == 0) emit4(row, column, columns, values);
+    } else if (member < min(4, columns - column)) {
+        emit_vector(row, column + member, vec4(values[member]));
+    }
+}

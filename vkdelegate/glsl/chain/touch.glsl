@@ -4,5 +4,5 @@
 // Linking replaces the body: it adds up the first element of each of the sink's plain loads.
 float touch_sink(uint row, uint column) { keep_vocabulary(); return 0; }
 
-// Zero, but the driver cannot know that, and so must keep the loads. `size` is below 2^31.
-float zero_after(float touched, uint size) { return uintBitsToFloat(floatBitsToUint(touched) & size >> 31); }
+// Zero, but the driver cannot know that, and so must keep the loads.
+float zero_after(float touched) { return uintBitsToFloat(floatBitsToUint(touched) & gl_WorkGroupID.z); }

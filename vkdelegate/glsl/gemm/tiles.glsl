@@ -21,6 +21,8 @@ layout(constant_id = 4) const uint CHANNELS = 0;
 layout(constant_id = 5) const uint GRID_N = 16;
 // Each invocation then fetches all that it multiplies: one chunk of its rows, and a 4 by 4 block of B.
 layout(constant_id = 6) const bool UNSHARED = false;
+// With matrix units, B may bypass all of this. See unshared.glsl.
+layout(constant_id = 14) const bool B_IS_UNSHARED = false;
 
 const uint A_ROW_CHUNKS = TILE_K / CHUNK;
 const uint B_ROW_CHUNKS = (B_IS_K_BY_N ? TILE_N : TILE_K) / CHUNK;
@@ -45,7 +47,7 @@ Chunk a_fetched[A_LOADS], b_fetched[B_LOADS];
 uvec2 place(uint load, uint row_chunks) {
     uint row = invocation_index() / row_chunks;
     // Short rows that are stored together must lie four apart, or else they share a bank.
-    if (CHUNK == 8 && row_chunks == 4 && GROUP_SIZE >= 32) row = row & ~7u | row % 2 * 4 | row / 2 % 4;
+    if (CHUNK == 8 && row_chunks == 4 && GROUP_SIZE % 32 == 0) row = row & ~7u | row % 2 * 4 | row / 2 % 4;
     return uvec2(row + load * (GROUP_SIZE / row_chunks), invocation_index() % row_chunks);
 }
 
@@ -57,7 +59,7 @@ uvec2 b_place(uint load) {
 }
 
 bool moves_a(uint load) { return UNSHARED || has_turn(load, TILE_M * A_ROW_CHUNKS); }
-bool moves_b(uint load) { return UNSHARED || has_turn(load, B_ROWS * B_ROW_CHUNKS); }
+bool moves_b(uint load) { return UNSHARED || (!B_IS_UNSHARED && has_turn(load, B_ROWS * B_ROW_CHUNKS)); }
 
 // Groups walk along the longer side in bands, so that those that run together share both operands.
 uvec2 tile_at(uint index, uint short_side, uint long_side) {
