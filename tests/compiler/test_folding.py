@@ -98,7 +98,7 @@ def test_only_sizes_that_recur_get_pipelines_of_their_own(has_state):
     assert found == [True, has_state, False]
 
 
-@pytest.mark.parametrize(("tile", "splits"), list(zip(OWN_WEIGHT_TILES, (1, 2, 1, 2))))
+@pytest.mark.parametrize(("tile", "splits"), list(zip(OWN_WEIGHT_TILES, (1, 2) * 3)))
 def test_weights_in_fragment_order(tile, splits, matrix_units, retune):
     retune(cooperative_tiles=(tile,), splits=(splits,), folds_sizes=False)
     weight, bias, gain = rand(176, 512) / 16, rand(176), rand(512)
@@ -108,7 +108,7 @@ def test_weights_in_fragment_order(tile, splits, matrix_units, retune):
 
 @pytest.mark.parametrize("case", ["alone", "dynamic", "two methods"])
 def test_a_weight_that_other_shapes_may_read_is_not_reordered(case, matrix_units, retune):
-    retune(cooperative_tiles=(OWN_WEIGHT_TILES[3], Tuning.cooperative_tiles[5]), splits=(1,))
+    retune(cooperative_tiles=(OWN_WEIGHT_TILES[-1], Tuning.cooperative_tiles[5]), splits=(1,))
     layer, x = nn.Linear(256, 64).half(), rand(32, 256).half()
     if case == "two methods":
         methods = {"forward": x, "one": x[:1]}

@@ -92,6 +92,8 @@ UNSHARED_TILES = (
 OWN_WEIGHT_TILES = (
     ProductTile(128, 128, 64, 1, 4, shared=False),
     ProductTile(96, 128, 64, 1, 4, shared=False),
+    ProductTile(96, 128, 128, 1, 4, 2, shared=False),
+    ProductTile(64, 64, 64, 1, 2, shared=False),
     ProductTile(48, 128, 64, 1, 4, shared=False),
     ProductTile(32, 64, 128, 1, 2, 2, shared=False),
 )
