@@ -48,6 +48,10 @@ class Compiler:
         self.target, self.held, self.prepacks = target, HeldTensors(named_data), Prepacks()
         self._packing: dict[Storage, dict[Storage, Executable]] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """For a worker, which packs the weights again under the same names."""
+        return vars(self) | {"prepacks": Prepacks(), "_packing": {}}
+
     def prepare(self, graph: Graph) -> GraphCompiler:
         return GraphCompiler(self, graph)
 

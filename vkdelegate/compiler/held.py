@@ -19,6 +19,10 @@ class HeldTensors:
         self._named_data = named_data
         self._storages: dict[str, Storage] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A worker needs no bytes, since its graph's tensors have been checked."""
+        return vars(self) | {"_named_data": None}
+
     def forget_data(self) -> None:
         """Lets go of the file."""
         self._named_data = {}

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from math import prod
 from typing import NamedTuple
 
 from vkdelegate.compiler.compiler import Compiler, GraphCompiler, Input
+from vkdelegate.compiler.workers import Call, compile_all
 from vkdelegate.errors import Error, ExportError, InputError, UnsupportedError
 from vkdelegate.format.executable import Executable
 from vkdelegate.format.flow import REPEAT
@@ -22,7 +24,7 @@ _SHORTEST_RUN = 4  # that is not spelled out
 class Job(NamedTuple):
     method: str
     graph: Graph
-    calls: Mapping[Sizes, Sequence[Input | float]]
+    calls: Mapping[Sizes, Call]
 
 
 def compile_library(
@@ -45,27 +47,29 @@ def compile_library(
 
 def _delegate(job: Job, compiler: GraphCompiler, taper: Taper) -> Delegate:
     """Leaves out the sizes that the graph refuses, as it would refuse a call."""
+    keys = {sizes: _key(inputs) for sizes, inputs in job.calls.items()}
+    calls = {keys[sizes]: inputs for sizes, inputs in job.calls.items()}
     tapes: dict[Key, bytes] = {}
-    kept = []
     refusal: Error | None = None
-    for sizes, inputs in job.calls.items():
-        key = tuple(
-            n
-            for each in inputs
-            for n in (each.shape if isinstance(each, Input) else [bits_of(each)])
-        )
-        try:
-            tapes[key] = tapes.get(key) or taper.tape(_whole(job, compiler.compile(inputs)))
-            kept.append(sizes)
-        except InputError as error:
-            refusal = error
-        except UnsupportedError as error:
-            if 0 not in key:  # a `Dim` starts at 0 unasked, where much has no meaning
-                raise
-            refusal = error
-    if not kept:
+    with closing(compile_all(compiler, list(calls.values()))) as results:
+        for key, result in zip(calls, results):
+            if not isinstance(result, Error):
+                tapes[key] = taper.tape(_whole(job, result))
+            # A `Dim` starts at 0 unasked, where much has no meaning.
+            elif isinstance(result, InputError) or (
+                isinstance(result, UnsupportedError) and 0 in key
+            ):
+                refusal = result
+            else:
+                raise result
+    if not tapes:
         raise ExportError(f"{job.method!r} runs at none of the sizes to compile. {refusal}")
-    return Delegate(describe_sizes(kept), tapes)
+    return Delegate(describe_sizes([sizes for sizes in keys if keys[sizes] in tapes]), tapes)
+
+
+def _key(inputs: Call) -> Key:
+    each_ones = (each.shape if isinstance(each, Input) else [bits_of(each)] for each in inputs)
+    return tuple(number for numbers in each_ones for number in numbers)
 
 
 def _whole(job: Job, executable: Executable) -> Executable:
