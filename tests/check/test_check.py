@@ -14,6 +14,7 @@ from vkdelegate.check.sketch import Answer
 from vkdelegate.cli import main
 from vkdelegate.errors import DeviceError
 from vkdelegate.format.target import LEVELS, Fragment
+from vkdelegate.format.tuning import OWN_WEIGHT_TILES
 from vkdelegate.kernels import tiles
 from vkdelegate.vk.device import open_device
 
@@ -42,7 +43,8 @@ def planned(full_target):
 def test_every_shader_has_a_case(planned):
     """If this fails for a new shader, add a case to its family in vkdelegate/check/cases."""
     shipped = {path.stem for path in Path(vkdelegate.__file__).parent.glob("glsl/spirv/*.spv")}
-    assert {kernel.split()[0] for trial in planned for kernel in trial.kernels} == shipped
+    parts = [part for each in planned for part in (each.executable, *each.executable.prepacks)]
+    assert {each.kernel.split()[0] for part in parts for each in part.dispatches} == shipped
 
 
 @pytest.mark.parametrize("case", ["linear", "convolution", "int4 product"])
@@ -52,7 +54,12 @@ def test_every_tile_has_a_case(planned, full_target, case, half):
     words = {word for trial in own for kernel in trial.kernels for word in kernel.split()}
     usable = tiles.candidates(full_target, half, False)
     assert len(usable) > 1
-    assert {f"{tile.m}x{tile.n}x{tile.k}" for tile in usable} <= words
+    assert {f"{tile.m}x{tile.n}x{tile.k}" for tile in usable if tile.shared or not half} <= words
+
+
+def test_every_tile_for_prepacked_weights_has_a_case(planned):
+    kernels = {kernel for trial in planned for kernel in trial.kernels}
+    assert {f"gemm_cooperative {t.m}x{t.n}x{t.k} unshared" for t in OWN_WEIGHT_TILES} <= kernels
 
 
 @pytest.fixture

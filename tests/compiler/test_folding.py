@@ -1,8 +1,5 @@
 """Sizes that are compiled into pipelines, and weights that are packed for one shape."""
 
-import copy
-
-import flows
 import numpy as np
 import pytest
 import torch
@@ -14,10 +11,12 @@ from torch.export import Dim
 
 import vkdelegate
 from vkdelegate.api.inspector import Inspector
+from vkdelegate.compiler import targets
 from vkdelegate.compiler.compiler import Compiler, Input
 from vkdelegate.format.target import Quirk
 from vkdelegate.format.tuning import OWN_WEIGHT_TILES, Tuning
 from vkdelegate.glsl.folding import FIRST_ID
+from vkdelegate.kernels import tiles
 from vkdelegate.vk.device import open_device
 
 
@@ -81,10 +80,14 @@ def test_floats_stay_unknown_to_the_driver():
 
 
 def test_a_launch_in_a_branch():
-    model, calls = flows.guarded(), flows.guarded_calls()
-    assert_matches(
-        export(model, *calls[0], native=["baseline"], max_turns=3), copy.deepcopy(model), *calls
-    )
+    def branch(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.softmax(1), lambda x: x.cumsum(1), (x,))
+
+    model, x = Wrap(branch), rand(3, 7).abs()
+    exported = export(model, x, native=["baseline"])
+    assert_matches(exported, model, (x,), (-x,))
+    executable = compiled(exported, x.shape)
+    assert executable.rest is None and 7 in folded(executable)
 
 
 @pytest.mark.parametrize("has_state", [False, True])
@@ -106,14 +109,18 @@ def test_weights_in_fragment_order(tile, splits, matrix_units, retune):
     assert any("unshared" in each for each in kernels)
 
 
-@pytest.mark.parametrize("case", ["alone", "dynamic", "two methods"])
-def test_a_weight_that_other_shapes_may_read_is_not_reordered(case, matrix_units, retune):
+@pytest.mark.parametrize("case", ["alone", "dynamic", "two methods", "tied"])
+def test_a_weight_that_other_kernels_may_read_is_not_reordered(case, matrix_units, retune):
     retune(cooperative_tiles=(OWN_WEIGHT_TILES[-1], Tuning.cooperative_tiles[5]), splits=(1,))
     layer, x = nn.Linear(256, 64).half(), rand(32, 256).half()
     if case == "two methods":
         methods = {"forward": x, "one": x[:1]}
         programs = {name: torch.export.export(layer, (each,)) for name, each in methods.items()}
         program = vkdelegate.export(programs)
+    elif case == "tied":
+        program = vkdelegate.export(
+            Wrap(lambda self, x: self.layer(x) + self.layer(x[:1]), layer=layer), x
+        )
     else:
         shapes = ({0: Dim("rows", max=64)},) if case == "dynamic" else None
         program = vkdelegate.export(layer, x, dynamic_shapes=shapes)
@@ -121,3 +128,9 @@ def test_a_weight_that_other_shapes_may_read_is_not_reordered(case, matrix_units
         model(x)
         kernels = [node.kernel for node in calls[0].compute_graph().nodes]
     assert any("unshared" in each for each in kernels) == (case == "alone")
+
+
+def test_a_driver_that_may_repeat_a_fragments_elements_gets_no_such_tile():
+    for name, is_offered in (("nvidia", True), ("rdna3", False)):
+        target = targets.named(name).with_tuning(cooperative_tiles=OWN_WEIGHT_TILES)
+        assert bool(tiles.candidates(target, True, False)) == is_offered

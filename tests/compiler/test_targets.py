@@ -8,7 +8,7 @@ import vkdelegate
 from vkdelegate.compiler import targets
 from vkdelegate.format.device_report import DeviceReport, Driver, Subgroups, Vendor
 from vkdelegate.format.target import LEVELS, Features, Fragment, Quirk, Target
-from vkdelegate.format.tuning import PATCH_TILES, Tuning
+from vkdelegate.format.tuning import OWN_WEIGHT_TILES, PATCH_TILES, Tuning
 from vkdelegate.kernels import tiles
 from vkdelegate.kernels.attention import portable_tiling
 
@@ -62,12 +62,14 @@ def test_what_a_device_gets_to_use(device, family, subgroup_size, has_matrices):
 def test_nvidia_keeps_all_that_it_offers_and_the_measured_tuning():
     h100 = report(Vendor.NVIDIA, 32, (32, 32), name="H100", driver=Driver.NVIDIA, cores=132)
     exact = Quirk.PACKS_HALVES_EXACTLY, Quirk.UNPACKS_HALVES_EXACTLY, Quirk.KEEPS_INFINITIES
-    quirks = frozenset(exact)
+    quirks = frozenset({*exact, Quirk.DEALS_FRAGMENTS_EVENLY})
+    tiles = *Tuning.cooperative_tiles, *OWN_WEIGHT_TILES
+    own = {"most_head_weight_bytes": 128 << 10, "folds_sizes": True}
     expected = Target(
         "H100",
         replace(MATRICES, subgroup_size=32),
         quirks,
-        Tuning(cores=132, patch_tiles=PATCH_TILES),
+        Tuning(cores=132, cooperative_tiles=tiles, patch_tiles=PATCH_TILES, **own),
     )
     assert targets.judge(h100).target == expected
 

@@ -39,10 +39,11 @@ def started(monkeypatch):
     return subprocess.Popen
 
 
-def test_workers_make_the_same_bytes(library_bytes, started, monkeypatch):
+def test_workers_make_the_same_bytes(library_bytes, started, monkeypatch, tmp_path):
     alone = library_bytes()
     assert started.call_count == 0
     monkeypatch.setattr(workers, "_LEAST_CALLS_EACH", 4)
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])  # not a string, as scripts leave it
     assert library_bytes() == alone
     assert started.call_count == 2
 

@@ -20,6 +20,7 @@ from vkdelegate.vk.device import open_device
 PORTABLE = {*tuning.LARGE_TILES, *tuning.MEDIUM_TILES, *tuning.SMALL_TILES, *tuning.UNSHARED_TILES}
 PORTABLE |= {tile for family in FAMILIES.values() for tile in family.tuning.portable_tiles}
 COOPERATIVE = {tile for family in FAMILIES.values() for tile in family.tuning.cooperative_tiles}
+COOPERATIVE -= set(tuning.OWN_WEIGHT_TILES)  # tests/compiler/test_folding.py runs those
 CASES = [(False, *each) for each in enumerate(sorted(PORTABLE))]
 CASES += [(True, *each) for each in enumerate(sorted(COOPERATIVE))]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vkdelegate.compiler import targets
-from vkdelegate.format.tuning import ProductCosts, Tuning
+from vkdelegate.format.tuning import OWN_WEIGHT_TILES, ProductCosts, Tuning
 from vkdelegate.kernels import tiles
 from vkdelegate.tune import candidates, products, workloads
 from vkdelegate.tune.bench import Budget, _compile
@@ -55,7 +55,9 @@ def test_fitted_costs_choose_nearly_as_well_as_knowing_every_time(kernel):
         return np.mean(np.log(ratios))
 
     assert excess(DEVICE.with_tuning(**change)) < 0.03 < 0.2 < excess(DEVICE)
-    assert all(tile.m * tile.n < 128 * 128 for tile in change[kernel.tiles_field])
+    fitted = list(filter(kernel.serves_any_model, change[kernel.tiles_field]))
+    assert all(tile.m * tile.n < 128 * 128 for tile in fitted)
+    assert change[kernel.tiles_field][len(fitted) :] == OWN_WEIGHT_TILES * kernel.cooperative
 
 
 def test_too_few_layers_change_nothing():

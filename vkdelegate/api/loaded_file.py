@@ -54,7 +54,7 @@ class LoadedFile:
             target,
             shared,
             seed,
-            has_several_graphs=file.graph_count > 1,
+            shares_weights=file.graph_count > 1,
         )
         self._lock = self.weights.lock
         self._cleanup = ExitStack()

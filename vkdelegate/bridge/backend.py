@@ -115,7 +115,7 @@ class _Backend:
             if program not in self._programs:
                 named_data: dict[str, memoryview] = {}
                 self._programs[program] = _SharedByDelegates(
-                    Weights(open_device(), named_data, has_several_graphs=True), named_data
+                    Weights(open_device(), named_data, shares_weights=True), named_data
                 )
             self._programs[program].handles.add(handle)
             return self._programs[program]

@@ -49,7 +49,7 @@ def select(words: Sequence[str]) -> list[Case]:
     found = {word: [c for c in CASES if word in f"{c.family} {c.name}"] for word in words}
     for word, cases in found.items():
         if not cases:
-            families = ", ".join(dict.fromkeys(case.family for case in CASES))
+            families = ", ".join(sorted({case.family for case in CASES}))
             raise InputError(f"No check has {word!r} in its name. The families are {families}.")
     return [case for case in CASES if not words or any(case in each for each in found.values())]
 

@@ -106,11 +106,16 @@ def identity(executable: Executable) -> Hashable:
     return *executable.pipelines, *launches
 
 
-def unconditional(tile: Any) -> Any:
-    """Without the thresholds that keep it from small work."""
-    return replace(
-        tile, **{each.name: 0 for each in fields(tile) if each.name.startswith("least_")}
+def held_to(target: Target, name: str, *tiles: Any) -> Target:
+    """With only these in that list, and without the thresholds that keep them from small work.
+
+    No sizes are folded, so that the pipelines are those that any size would get.
+    """
+    free = (
+        replace(tile, **{each.name: 0 for each in fields(tile) if each.name.startswith("least_")})
+        for tile in tiles
     )
+    return target.with_tuning(folds_sizes=False, **{name: tuple(free)})
 
 
 def _paths(sketch: Sketch, target: Target, tiles: bool) -> Iterator[tuple[str, Executable]]:
@@ -118,5 +123,4 @@ def _paths(sketch: Sketch, target: Target, tiles: bool) -> Iterator[tuple[str, E
     for name in TILE_LISTS if tiles else ():
         for at, tile in enumerate(getattr(target.tuning, name)):
             with suppress(UnsupportedError):  # the device cannot run it, so no model would
-                held = target.with_tuning(**{name: (unconditional(tile),)})
-                yield f"{name}[{at}]", compile_sketch(sketch, held)
+                yield f"{name}[{at}]", compile_sketch(sketch, held_to(target, name, tile))

@@ -14,7 +14,7 @@ from vkdelegate.compiler.bounds import check_shapes
 from vkdelegate.compiler.compute_graph import ComputeGraph
 from vkdelegate.compiler.delivery import Lowered
 from vkdelegate.compiler.folding import repays_pipelines
-from vkdelegate.compiler.held import HeldTensors
+from vkdelegate.compiler.held import HeldTensors, tied_weights
 from vkdelegate.compiler.lowering import Lowering
 from vkdelegate.errors import InputError
 from vkdelegate.format.executable import Executable
@@ -88,6 +88,7 @@ class GraphCompiler:
             for index, value in enumerate(graph.values)
             if value.role in (Role.CONSTANT, Role.STATE)
         }
+        self._tied = tied_weights(graph, resident)
         self._lowering = Lowering(graph, resident, compiler.target)
 
     def compile(self, inputs: Sequence[Input | float], on_device: bool = False) -> Executable:
@@ -106,8 +107,8 @@ class GraphCompiler:
         shapes = [each.shape if isinstance(each, Tensor) else () for each in lowered]
         sizes = check_shapes(self._graph, shapes) if self._graph.checks_inputs else {}
         are_declared = self._graph.checks_inputs and all(isinstance(e, Input) for e in inputs)
-        is_only_use = are_declared and not (sizes or self._compiler.shares_weights)
-        work = Work(self._compiler.prepacks, is_only_use)
+        is_only_plan = are_declared and not (sizes or self._compiler.shares_weights)
+        work = Work(self._compiler.prepacks, lambda each: is_only_plan and each not in self._tied)
         place = Place.CALLER if on_device else Place.HOST
         outputs, rest = self._lowering.lower(work, lowered, sizes, place)
         target = self._compiler.target

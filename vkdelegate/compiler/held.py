@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from math import prod
 
@@ -9,8 +10,10 @@ import numpy as np
 
 from vkdelegate.errors import FormatError, missing_weight_error
 from vkdelegate.format.dtypes import DType
-from vkdelegate.format.graph import Role, Value
+from vkdelegate.format.graph import Graph, Role, Value
 from vkdelegate.ir.tensor import Place, Storage, Tensor
+from vkdelegate.ops.table import traits_of
+from vkdelegate.ops.traits import Trait
 
 
 class HeldTensors:
@@ -48,6 +51,19 @@ class HeldTensors:
         if shared.count != count or shared.dtype.is_float != stored.is_float:
             raise FormatError(f"The file's methods disagree about the state {value.name!r}.")
         return Tensor.filling(shared, value.dtype, shape)
+
+
+def tied_weights(graph: Graph, resident: Mapping[int, Tensor]) -> set[Storage]:
+    """Those that several calls read, as they are or through views."""
+    viewed = {index: tensor.storage for index, tensor in resident.items()}
+    readers: Counter[Storage] = Counter()
+    for node in graph.nodes:
+        read = [viewed[index] for index in node.inputs() if index in viewed]
+        if read and Trait.VIEW in traits_of(node.op):
+            viewed |= dict.fromkeys(node.outputs, read[0])
+        else:
+            readers.update(read)
+    return {storage for storage, count in readers.items() if count > 1}
 
 
 def _check_data(value: Value, storage: Storage, named_data: Mapping[str, memoryview]) -> None:

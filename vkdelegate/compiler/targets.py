@@ -249,6 +249,7 @@ QUIRKS = {
     # Desktop GPUs widen a half with one instruction, which keeps subnormal ones.
     Quirk.UNPACKS_HALVES_EXACTLY: (*_DESKTOP, _LAVAPIPE, _SWIFTSHADER),
     Quirk.KEEPS_INFINITIES: (Pattern(driver=Driver.NVIDIA),),
+    Quirk.DEALS_FRAGMENTS_EVENLY: (Pattern(driver=Driver.NVIDIA), _LAVAPIPE),
     Quirk.PRECISE_IS_SLOW: (Pattern(driver=Driver.MOLTENVK),),
     Quirk.NEEDS_BAKED_CONSTANTS: (_OLD_MOLTENVK, _SWIFTSHADER),
     Quirk.STALLS_ON_BRANCHES: (_SWIFTSHADER,),

@@ -35,7 +35,7 @@ def compile_all(
     if count < 2:
         yield from _compile(compiler, calls)
         return
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with TemporaryDirectory() as folder, ExitStack() as running:
         workers = {}
         for at in range(count):
@@ -43,7 +43,9 @@ def compile_all(
             share = calls[at * len(calls) // count : (at + 1) * len(calls) // count]
             path.write_bytes(pickle.dumps((compiler, share)))
             command = [sys.executable, "-m", __name__, str(path)]
-            workers[path] = running.enter_context(subprocess.Popen(command, env=environment))
+            workers[path] = running.enter_context(
+                subprocess.Popen(command, cwd=folder, env=environment)
+            )
             running.callback(workers[path].kill)
         for path, worker in workers.items():
             if status := worker.wait():

@@ -53,6 +53,7 @@ class Quirk(str, Enum):
     PACKS_HALVES_EXACTLY = "packs_halves_exactly"  # see glsl/lib/halves.glsl
     UNPACKS_HALVES_EXACTLY = "unpacks_halves_exactly"
     KEEPS_INFINITIES = "keeps_infinities"  # see glsl/lib/infinities.glsl
+    DEALS_FRAGMENTS_EVENLY = "deals_fragments_evenly"  # no two invocations hold the same element
     PRECISE_IS_SLOW = "precise_is_slow"  # see glsl/packed/codes.glsl
     NEEDS_BAKED_CONSTANTS = "needs_baked_constants"  # see glsl/baking.py
     STALLS_ON_BRANCHES = "stalls_on_branches"  # see glsl/bypasses.py

@@ -41,7 +41,8 @@ const uint PASS_ROWS = SUBGROUPS_M * PASS_FRAGMENTS * FRAGMENT_M;
 const uint SUMS_SIZE = SUBGROUPS_K * PASS_ROWS * SUMS_PITCH;
 // An invocation emits one quad of columns, in every so-manyth row.
 const uint QUADS = TILE_N / 4, ROW_STEP = GROUP_SIZE / QUADS, TURNS = PASS_ROWS / ROW_STEP;
-const uint BATCH = SINK_WIDTH == 1 || TURNS == 0 ? 1 : TURNS <= 8 ? TURNS : TURNS % 8 == 0 ? 8 : TURNS % 4 == 0 ? 4 : 1;
+const uint SPARE_ROWS = PASS_ROWS % ROW_STEP;
+const uint BATCH = SINK_WIDTH == 1 ? 1 : SPARE_ROWS != 0 ? 1 : TURNS <= 8 ? TURNS : TURNS % 8 == 0 ? 8 : TURNS % 4 == 0 ? 4 : 1;
 
 shared uvec4 tiles[OPERANDS_SIZE > SUMS_SIZE ? OPERANDS_SIZE : SUMS_SIZE];
 

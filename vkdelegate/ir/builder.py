@@ -58,7 +58,8 @@ class Work:
     """What all the calls of one graph add to."""
 
     prepacks: Prepacks = field(default_factory=Prepacks)
-    is_only_use: bool = False  # of its weights: no other graph reads them, and no other shape
+    # Whether a weight has no other reader, in this graph or another, and for no other shape.
+    is_only_use: Callable[[Storage], bool] = lambda weight: False
     steps: list[Step] = field(default_factory=list)
     faults: list[str] = field(
         default_factory=list

@@ -223,11 +223,15 @@ def _gemm(
 
 
 def _may_reorder(builder: Builder, b: Tensor) -> bool:
-    """Another shape's kernel might want the weight as it is, which would then be held twice."""
+    """Another kernel might want the weight as it is, which would then be held twice."""
     unit, (*_, n, k) = builder.features.fragment, b.shape
     is_whole = b.storage.place is Place.WEIGHT and b.numel == n * k == b.storage.count
     return bool(
-        builder.work.is_only_use and is_whole and b.is_contiguous and unit and n % unit.n == 0
+        is_whole
+        and b.is_contiguous
+        and builder.work.is_only_use(b.storage)
+        and unit
+        and n % unit.n == 0
     )
 
 

@@ -9,7 +9,7 @@ from math import gcd
 from typing import NamedTuple
 
 from vkdelegate.errors import UnsupportedError
-from vkdelegate.format.target import Features, Fragment, Target
+from vkdelegate.format.target import Features, Fragment, Quirk, Target
 from vkdelegate.format.tuning import ProductCosts, ProductTile, Tuning
 from vkdelegate.ir.tensor import ceil_div
 
@@ -65,9 +65,7 @@ def cooperative_constants(
 ) -> dict[str, int] | None:
     """The shader's constants, or None if the device cannot run this tile."""
     assert features.fragment is not None
-    unit, height, spare = features.fragment, features.fragment.m, 8
-    if not tile.shared and (b_is_k_by_n or unit.n * unit.k != 8 * features.subgroup_size):
-        return None
+    height, spare = features.fragment.m, 8
     b_halves = tile.k * (tile.n + spare) if b_is_k_by_n else tile.n * (tile.k + spare)
     a_bytes, b_bytes = 2 * tile.m * (tile.k + spare), 2 * b_halves
     down = tile.m // tile.workers_m // height
@@ -136,6 +134,8 @@ def candidates(
     chunk = 8 if cooperative else DOT_BLOCK if arithmetic is Arithmetic.BYTES else 4
     for tile in tuning.cooperative_tiles if cooperative else arithmetic.tiles(tuning):
         if cooperative and (unit := features.fragment):
+            if not tile.shared and (b_is_k_by_n or not _holds_one_chunk(target, unit)):
+                continue
             tile = scaled(tile, unit)
             constants = cooperative_constants(tile, features, b_is_k_by_n)
         else:
@@ -145,6 +145,12 @@ def candidates(
             sizes = {"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k}
             found[tile] = constants | sizes | {"B_IS_K_BY_N": b_is_k_by_n}
     return found
+
+
+def _holds_one_chunk(target: Target, unit: Fragment) -> bool:
+    """Whether an invocation has eight elements of a fragment of B. See glsl/fragment_order.comp."""
+    is_even = Quirk.DEALS_FRAGMENTS_EVENLY in target.quirks
+    return is_even and unit.n * unit.k == 8 * target.features.subgroup_size
 
 
 def scaled(tile: ProductTile, unit: Fragment) -> ProductTile:

@@ -40,12 +40,12 @@ class Weights:
         shared: SharedWeights | None = None,
         seed: int | None = None,
         *,
-        has_several_graphs: bool = False,
+        shares_weights: bool = False,
     ) -> None:
         self._seed = choose_seed(seed)
         self.device, self.named_data = device, named_data
         self.compiler = Compiler(
-            target or device.target, named_data, has_several_graphs or shared is not None
+            target or device.target, named_data, shares_weights or shared is not None
         )
         self.lock = threading.RLock()  # held for each call, since methods share state
         self.resident: dict[str, Allocation] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, fields
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
@@ -42,7 +43,14 @@ class Kernel:
         return "cooperative_costs" if self.cooperative else "portable_costs"
 
     def held_to(self, target: Target, tile: ProductTile, splits: int = 1) -> Target:
-        return target.with_tuning(splits=(splits,), **{self.tiles_field: (tile,)})
+        """Without folded sizes, all layers share the tile's pipelines."""
+        return target.with_tuning(
+            splits=(splits,), folds_sizes=False, **{self.tiles_field: (tile,)}
+        )
+
+    def serves_any_model(self, tile: ProductTile) -> bool:
+        """Only those are fitted. The others would crowd out tiles that dynamic shapes need."""
+        return tile.shared or not self.cooperative
 
     def as_run(
         self, target: Target, tile: ProductTile, b_is_k_by_n: bool = False
@@ -101,13 +109,14 @@ def fit(samples: Sequence[Sample], target: Target, kernel: Kernel) -> Change:
         gains = model.excess(best, costs) < model.excess(kept, costs)
         kept, costs = best, model.best_costs(best, costs, _SEARCH_STEPS // 5 * gains)
     fitted = ProductCosts(*(float(f"{cost:.4g}") for cost in model.best_costs(kept, costs)))
+    kept += filterfalse(kernel.serves_any_model, getattr(target.tuning, kernel.tiles_field))
     return {kernel.tiles_field: tuple(kept), kernel.costs_field: fitted}
 
 
 def _options(
     target: Target, kernel: Kernel, pool: Sequence[ProductTile], problem: Problem
 ) -> Iterator[tuple[ProductTile, int]]:
-    for tile in pool:
+    for tile in filter(kernel.serves_any_model, pool):
         if run := kernel.as_run(target, tile):
             for splits in _SPLITS:
                 groups, steps = (

@@ -21,7 +21,7 @@ from vkdelegate.vk import saved_target
 from vkdelegate.vk.device import Device
 
 _MOST_OWN_LAYERS = 12
-_MAY_BE_ZERO = ("least_", "free_", "most_stages_", "most_moved_")
+_MAY_BE_ZERO = ("most_head_weight_bytes", "least_", "free_", "most_stages_", "most_moved_")
 
 
 @dataclass(frozen=True)

@@ -80,8 +80,8 @@ class Vetting:
         found: dict[tuple[str, Any], dict[Case, Executable]] = {}
         for case in (each for each in CASES if each.tiled):
             *held, without = (
-                self._plan(case, self._built_in.with_tuning(**{name: only}))
-                for only in (*((trials.unconditional(tile),) for tile in tiles), ())
+                self._plan(case, trials.held_to(self._built_in, name, *only))
+                for only in (*zip(tiles), ())
             )
             for tile, executable in zip(tiles, held):
                 if executable and trials.identity(executable) != (

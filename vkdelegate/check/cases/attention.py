@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vkdelegate.check import answers
+from vkdelegate.check.cases.products import standardized_linear
 from vkdelegate.check.sketch import Array, Sketch
 from vkdelegate.check.table import case
 from vkdelegate.format.dtypes import DType
@@ -96,6 +97,21 @@ def attend_to_slots(s: Sketch, queries: int) -> None:
 @case(half=True)
 def decoding(s: Sketch) -> None:
     attend_to_cache(s, 1, 150, 200)
+
+
+@case(half=True)
+def decoding_after_an_encoder(s: Sketch) -> None:
+    """Where the target allows, this kernel runs the query's layer too."""
+    (made, query), cache = (
+        standardized_linear(s, s.floats(1, 1, 192), 2 * _WIDTH),
+        s.floats(1, 2, 2, 90, _WIDTH),
+    )
+    heads = s.call("aten.view_copy", made, (1, 2, 1, _WIDTH))
+    operands = s.input(cache), s.input(np.array([70])), _WIDTH**-0.5, None, None
+    expected = answers.attention(
+        query.reshape(1, 2, 1, _WIDTH), *cache[..., :70, :].transpose(2, 0, 1, 3, 4)
+    )
+    s.expect(s.call("vkdelegate.cross_attend", heads, *operands), expected.swapaxes(1, 2))
 
 
 @case(tuning={"least_tiled_queries": 32})

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from vkdelegate.check import answers
-from vkdelegate.check.sketch import Sketch
+from vkdelegate.check.sketch import Array, Sketch
 from vkdelegate.check.table import case
 from vkdelegate.format.dtypes import DType
+from vkdelegate.format.graph import Ref
 
 UNSPLIT = {"splits": (1,)}
 SELF_FINISHING = {"splits": (3,), "largest_self_finishing_tile": 128 * 128}
@@ -91,11 +92,18 @@ def gated_unit(s: Sketch) -> None:
 
 @case(half=True)
 def standardized_projection(s: Sketch) -> None:
-    x, (gain, bias), weight = s.floats(3, 1152) + 2, s.floats(2, 1152), s.floats(70, 1152)
-    operands = s.input(x), (1152,), s.weight(gain), s.weight(bias), 1e-5
+    """Each team finds a short row's mean by itself."""
+    for rows, depth in ((3, 4616), (1, 200)):
+        s.expect(*standardized_linear(s, s.floats(rows, depth) + 2, 70))
+
+
+def standardized_linear(s: Sketch, x: Array, columns: int) -> tuple[Ref, Array]:
+    depth = x.shape[-1]
+    (gain, bias), weight = s.floats(2, depth), s.floats(columns, depth, scale=depth**-0.5)
+    operands = s.input(x), (depth,), s.weight(gain), s.weight(bias), 1e-5
     unit, *_ = s.call_for_many("aten.native_layer_norm", *operands, gives=[DType.FLOAT32] * 3)
     expected = (answers.standardized(x, 1e-5) * gain + bias) @ weight.T
-    s.expect(s.call("aten.linear", unit, s.weight(weight), None), expected)
+    return s.call("aten.linear", unit, s.weight(weight), None), expected
 
 
 @case(tuning=UNSPLIT, half=True)
