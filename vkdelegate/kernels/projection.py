@@ -165,17 +165,16 @@ def _layout(target: Target, matrix: Matrix, teams: int, rows: int) -> dict[str, 
     team = min(power_of_two_above(chunks), 32)
     while team * most_turns < chunks and 4 * team * teams <= wanted and team < largest_group:
         team *= 2
-    # Short rows take one turn on an idle device, and as many as they can on a crowded one.
-    if chunks == 2 * team and 4 * team * teams <= wanted and team < largest_group:
-        team *= 2
-    elif chunks == 16 * most_turns == 2 * team and 16 * teams >= wanted:
-        team = 16
     if given:
         team, most_turns = min(given.team_size, largest_group), given.most_turns
     while team > most_chunks:
         team //= 2
     is_full = given is not None or 8 * team * teams >= wanted
     size = largest_group if is_full else max(team, group_size(features, 128))
+    if not given and 2 * team == chunks <= min(most_chunks, size):
+        # So short a row takes one turn on an idle device, and four on a crowded one.
+        is_crowded = most_turns >= 4 and chunks * teams >= 4 * wanted
+        team = chunks if 2 * chunks * teams <= wanted else chunks // 4 if is_crowded else team
     turns = min(ceil_div(chunks, team), most_turns, most_chunks // team)
     constants = {"GROUP_SIZE": size, "TEAM_SIZE": team, "TURNS": turns, "ROWS": rows}
     return constants | {"BY_WORDS": length > max(tuning.most_unrolled_depth, 8)}
