@@ -106,6 +106,11 @@ def decoder_block(net: Network, tokens: int, width: int, head: int, bits: int) -
     net.returns(result, 1, tokens, width)
 
 
+def token_head(net: Network, width: int, vocabulary: int) -> None:
+    logits = net.linear(net.layer_norm(net.given(1, width), width), width, vocabulary)
+    net.returns(logits, 1, vocabulary)
+
+
 def cached_attention(net: Network, tokens: int, head: int) -> None:
     """With capped scores, sinks, a bias and slots."""
     operands = [net.given(2, heads, tokens, head) for heads in (16, 4, 4)]
@@ -248,6 +253,8 @@ WORKLOADS: dict[str, tuple[Callable[[Network], None], tuple[str, ...]]] = {
     ),
     "Llama-1B int5 token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=5), _HALF),
     "Llama-1B batch": (partial(decoder_block, tokens=16, width=2048, head=64, bits=0), _HALF),
+    "Whisper's head": (partial(token_head, width=512, vocabulary=51865), _HALF),
+    "Phi-2's head": (partial(token_head, width=2560, vocabulary=51200), _HALF),
     "biased prompt": (partial(cached_attention, tokens=256, head=64), _HALF),
     "biased token": (partial(cached_attention, tokens=1, head=128), _HALF),
     "Llama-1B token": (partial(decoder_block, tokens=1, width=2048, head=64, bits=0), _HALF),

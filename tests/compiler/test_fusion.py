@@ -157,3 +157,16 @@ def test_half_precision_converts_on_the_gpu():
     }
     assert {("HOST", "float32"), ("ACTIVATION", "float16")} <= types
     assert ("HOST", "float16") not in types
+
+
+def test_a_lookup_does_not_wait_for_a_position_that_others_read_too(many_bindings):
+    table = rand(9, 64)
+
+    def step(start):
+        position = start + 1
+        x = table[position]
+        return x.softmax(1) + x + position, x.cumsum(1) * start
+
+    start = torch.tensor([3])
+    check(step, start)
+    assert len(record(step, [start]).plan([to_array(start)]).executable.stages) == 2

@@ -130,7 +130,7 @@ def test_folded_sizes_and_weights_in_fragment_order(library, path):
         (found,) = pair.run("forward", x)
         with Inspector(pair.python).watching() as calls:
             pair.python(x)
-    kernels = [node.kernel for node in calls[0].compute_graph().nodes]
+        kernels = [node.kernel for node in calls[0].compute_graph().nodes]
     assert any("unshared" in each for each in kernels) == bool(own.features.fragment)
     np.testing.assert_allclose(found, model(x).detach(), atol=5e-3)
 
