@@ -214,6 +214,7 @@ FAMILIES = {
             cores=8,
             portable_tiles=_UP_TO_MEDIUM,
             shares_halves=True,
+            most_projection_turns=2,  # with four, a layer norm's rows spill
             work_per_core_and_submission=2e9,
         ),
         _features(32, 32),
