@@ -154,9 +154,9 @@ def page(text: str, figures: dict[str, list[Row]]) -> str:
         "loading": _loading(figures["workloads"]),
     }
     for section, table in _TABLES.items():
-        parts[section] = (
-            f"{table(figures[section])}\nTimed on an {figures[section][0]['device']}.\n"
-        )
+        device = figures[section][0]["device"]
+        remark = f"\nTimed on an {device}.\n" * (device != kinds[0]["device"])
+        parts[section] = table(figures[section]) + remark
     return re.sub(
         r"(?s)(<!-- (\w+) -->\n).*?(<!-- end -->)", lambda m: m[1] + parts[m[2]] + m[3], text
     )
