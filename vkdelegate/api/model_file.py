@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 from vkdelegate.api.signature import CheckedMethod
 from vkdelegate.errors import Error, FormatError, InputError
@@ -74,7 +74,7 @@ class ModelFile:
     @property
     def graph_count(self) -> int:
         calls = (call for method in self.methods.values() for call in method.instructions)
-        return sum(isinstance(e, pte.DelegateCall) and e.backend in wire.BACKEND_IDS for e in calls)
+        return sum(map(_is_ours, calls))
 
     def method(self, name: str | None) -> pte.Method:
         """The method of this name; for None, `forward` or else the only one that computes."""
@@ -92,7 +92,7 @@ class ModelFile:
         self.source.check_unchanged()
         graphs = {}
         for position, call in enumerate(method.instructions):
-            if isinstance(call, pte.DelegateCall) and call.backend in wire.BACKEND_IDS:
+            if _is_ours(call):
                 graphs[position] = self._graph(method, call, position)
                 _check_call(method, call, graphs[position])
         return graphs
@@ -165,6 +165,10 @@ def _check_layouts(source: Source, tensors: list[pte.Tensor]) -> None:
                 f"{tensor.name!r} has another type, shape or layout in {source.name} than in the "
                 "program. Pass the .ptd file that was exported with it."
             )
+
+
+def _is_ours(call: object) -> TypeGuard[pte.DelegateCall]:
+    return isinstance(call, pte.DelegateCall) and call.backend in wire.BACKEND_IDS
 
 
 def _check_call(method: pte.Method, call: pte.DelegateCall, graph: Graph) -> None:

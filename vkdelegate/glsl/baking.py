@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_int32
 
 from vkdelegate.glsl.instructions import (
-    SPEC_ID,
+    Decoration,
     Op,
     Words,
     assembled,
@@ -84,7 +84,7 @@ class _Baker:
 
     def rewrite(self, words: Words) -> Iterator[Words]:
         op, operands = words[0] & 0xFFFF, words[1:]
-        if op == Op.DECORATE and operands[1] == SPEC_ID:
+        if op == Op.DECORATE and operands[1] == Decoration.SPEC_ID:
             if operands[2] in self._constants:
                 self._given[operands[0]] = self._constants[operands[2]]
         elif op in (Op.SPEC_CONSTANT_TRUE, Op.SPEC_CONSTANT_FALSE, Op.SPEC_CONSTANT):

@@ -10,8 +10,10 @@ from functools import lru_cache
 from itertools import count
 
 from vkdelegate.glsl.instructions import (
-    SPEC_ID,
+    LISTS_VARIABLES,
+    Decoration,
     Op,
+    StorageClass,
     Words,
     assembled,
     instruction,
@@ -21,10 +23,6 @@ from vkdelegate.glsl.instructions import (
 from vkdelegate.glsl.module import PUSH_CONSTANT_BYTES
 
 FIRST_ID = 200  # the specialization id of the block's first word
-
-_BLOCK, _ARRAY_STRIDE, _OFFSET = 2, 6, 35  # decorations
-_PRIVATE, _PUSH_CONSTANT = 6, 9
-_LISTS_VARIABLES = 0x10400  # the first version of SPIR-V whose entry points do
 
 
 @lru_cache(maxsize=256)
@@ -36,13 +34,17 @@ def with_folded(spirv: bytes, folded: frozenset[int]) -> bytes:
     def positions(op: Op) -> Iterator[int]:
         return (at for at, each in enumerate(code) if each[0] & 0xFFFF == op)
 
-    pointers = [at for at in positions(Op.TYPE_POINTER) if code[at][2] == _PUSH_CONSTANT]
+    pointers = [
+        at for at in positions(Op.TYPE_POINTER) if code[at][2] == StorageClass.PUSH_CONSTANT
+    ]
     for at in pointers:
-        code[at] = (*code[at][:2], _PRIVATE, code[at][3])
-    old = next((at for at in positions(Op.VARIABLE) if code[at][3] == _PUSH_CONSTANT), None)
+        code[at] = (*code[at][:2], StorageClass.PRIVATE, code[at][3])
+    old = next(
+        (at for at in positions(Op.VARIABLE) if code[at][3] == StorageClass.PUSH_CONSTANT), None
+    )
     if old is None:
         return spirv
-    code[old] = (*code[old][:3], _PRIVATE)
+    code[old] = (*code[old][:3], StorageClass.PRIVATE)
 
     entry, start = next(positions(Op.ENTRY_POINT)), next(positions(Op.FUNCTION))
     filler = _Filler(code[:start], words[3], folded)
@@ -51,7 +53,7 @@ def with_folded(spirv: bytes, folded: frozenset[int]) -> bytes:
     while code[first][0] & 0xFFFF == Op.VARIABLE:
         first += 1
     code[first:first], code[start:start] = filler.code, filler.declarations
-    if words[1] >= _LISTS_VARIABLES:
+    if words[1] >= LISTS_VARIABLES:
         code[entry] = instruction(Op.ENTRY_POINT, *code[entry][1:], filler.pushed)
     decorations = next(positions(Op.DECORATE))
     code[decorations:decorations] = filler.decorations
@@ -78,18 +80,18 @@ class _Filler:
                 self._defined[each[2 if op == Op.CONSTANT else 1]] = each
             if op == Op.TYPE_INT and each[2:] == (32, 0):
                 self._uint = each[1]
-            if op == Op.MEMBER_DECORATE and each[3] == _OFFSET:
+            if op == Op.MEMBER_DECORATE and each[3] == Decoration.OFFSET:
                 self._offsets[each[1], each[2]] = each[4]
 
         array = self._declare(Op.TYPE_ARRAY, self._uint, self._number(PUSH_CONSTANT_BYTES // 4))
         block = self._declare(Op.TYPE_STRUCT, array)
-        self._word_pointer = self._declare(Op.TYPE_POINTER, _PUSH_CONSTANT, self._uint)
-        pointer = self._declare(Op.TYPE_POINTER, _PUSH_CONSTANT, block)
-        self.pushed = self._add(self.declarations, Op.VARIABLE, pointer, _PUSH_CONSTANT)
+        self._word_pointer = self._declare(Op.TYPE_POINTER, StorageClass.PUSH_CONSTANT, self._uint)
+        pointer = self._declare(Op.TYPE_POINTER, StorageClass.PUSH_CONSTANT, block)
+        self.pushed = self._add(self.declarations, Op.VARIABLE, pointer, StorageClass.PUSH_CONSTANT)
         self.decorations = [
-            instruction(Op.DECORATE, array, _ARRAY_STRIDE, 4),
-            instruction(Op.DECORATE, block, _BLOCK),
-            instruction(Op.MEMBER_DECORATE, block, 0, _OFFSET, 0),
+            instruction(Op.DECORATE, array, Decoration.ARRAY_STRIDE, 4),
+            instruction(Op.DECORATE, block, Decoration.BLOCK),
+            instruction(Op.MEMBER_DECORATE, block, 0, Decoration.OFFSET, 0),
         ]
 
     def fill(self, pointer: int, variable: int) -> None:
@@ -114,7 +116,9 @@ class _Filler:
     def _word(self, word: int) -> int:
         if word in self._folded:
             constant = self._add(self.declarations, Op.SPEC_CONSTANT, self._uint, 0)
-            self.decorations.append(instruction(Op.DECORATE, constant, SPEC_ID, FIRST_ID + word))
+            self.decorations.append(
+                instruction(Op.DECORATE, constant, Decoration.SPEC_ID, FIRST_ID + word)
+            )
             return constant
         place = self.pushed, self._number(0), self._number(word)
         address = self._add(self.code, Op.ACCESS_CHAIN, self._word_pointer, *place)

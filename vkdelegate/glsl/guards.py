@@ -5,11 +5,17 @@ from __future__ import annotations
 from functools import lru_cache
 from itertools import count
 
-from vkdelegate.glsl.instructions import Op, Words, assembled, instruction, instructions, words_of
-
-_BLOCK, _ARRAY_STRIDE, _NON_WRITABLE, _BINDING, _SET, _OFFSET = 2, 6, 24, 33, 34, 35  # decorations
-_STORAGE_BUFFER = 12
-_LISTS_BUFFERS = 0x10400  # the first version of SPIR-V whose entry points do
+from vkdelegate.glsl.instructions import (
+    LISTS_VARIABLES,
+    Decoration,
+    Op,
+    StorageClass,
+    Words,
+    assembled,
+    instruction,
+    instructions,
+    words_of,
+)
 
 
 @lru_cache(maxsize=256)
@@ -30,19 +36,19 @@ def with_guard(spirv: bytes, slot: int, word: int) -> bytes:
 
     array, block, block_pointer, word_pointer, buffer, zero, index = (next(ids) for _ in range(7))
     decorations = [
-        instruction(Op.DECORATE, array, _ARRAY_STRIDE, 4),
-        instruction(Op.DECORATE, block, _BLOCK),
-        instruction(Op.MEMBER_DECORATE, block, 0, _NON_WRITABLE),
-        instruction(Op.MEMBER_DECORATE, block, 0, _OFFSET, 0),
-        instruction(Op.DECORATE, buffer, _SET, 0),
-        instruction(Op.DECORATE, buffer, _BINDING, slot),
+        instruction(Op.DECORATE, array, Decoration.ARRAY_STRIDE, 4),
+        instruction(Op.DECORATE, block, Decoration.BLOCK),
+        instruction(Op.MEMBER_DECORATE, block, 0, Decoration.NON_WRITABLE),
+        instruction(Op.MEMBER_DECORATE, block, 0, Decoration.OFFSET, 0),
+        instruction(Op.DECORATE, buffer, Decoration.SET, 0),
+        instruction(Op.DECORATE, buffer, Decoration.BINDING, slot),
     ]
     declarations: list[Words] = [
         instruction(Op.TYPE_RUNTIME_ARRAY, array, uint),
         instruction(Op.TYPE_STRUCT, block, array),
-        instruction(Op.TYPE_POINTER, block_pointer, _STORAGE_BUFFER, block),
-        instruction(Op.TYPE_POINTER, word_pointer, _STORAGE_BUFFER, uint),
-        instruction(Op.VARIABLE, block_pointer, buffer, _STORAGE_BUFFER),
+        instruction(Op.TYPE_POINTER, block_pointer, StorageClass.STORAGE_BUFFER, block),
+        instruction(Op.TYPE_POINTER, word_pointer, StorageClass.STORAGE_BUFFER, uint),
+        instruction(Op.VARIABLE, block_pointer, buffer, StorageClass.STORAGE_BUFFER),
         instruction(Op.CONSTANT, uint, zero, 0),
         instruction(Op.CONSTANT, uint, index, word),
     ]
@@ -63,7 +69,7 @@ def with_guard(spirv: bytes, slot: int, word: int) -> bytes:
         instruction(Op.RETURN),
         instruction(Op.FUNCTION_END),
     ]
-    if words[1] >= _LISTS_BUFFERS:
+    if words[1] >= LISTS_VARIABLES:
         code[entry] = instruction(Op.ENTRY_POINT, *code[entry][1:], buffer)
     for op, added in (Op.FUNCTION, declarations), (Op.DECORATE, decorations):
         code[first(op) : first(op)] = added

@@ -70,7 +70,26 @@ class Op(IntEnum):
     COOPERATIVE_MATRIX_REDUCE = 5366
 
 
-SPEC_ID, NO_CONTRACTION = 1, 42  # decorations
+class Decoration(IntEnum):
+    SPEC_ID = 1
+    BLOCK = 2
+    ARRAY_STRIDE = 6
+    BUILT_IN = 11
+    NON_WRITABLE = 24
+    BINDING = 33
+    SET = 34
+    OFFSET = 35
+    NO_CONTRACTION = 42
+
+
+class StorageClass(IntEnum):
+    PRIVATE = 6
+    FUNCTION = 7
+    PUSH_CONSTANT = 9
+    STORAGE_BUFFER = 12
+
+
+LISTS_VARIABLES = 0x10400  # the first version of SPIR-V whose entry points list all global ones
 
 
 def instruction(op: Op, *operands: int) -> Words:

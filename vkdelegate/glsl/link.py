@@ -9,11 +9,10 @@ from __future__ import annotations
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from vkdelegate.glsl.instructions import Op, Words, assembled, instruction, words_of
+from vkdelegate.glsl.instructions import Op, StorageClass, Words, assembled, instruction, words_of
 from vkdelegate.glsl.module import Buffer, Function, Module, load_module
 
 LITERAL = "literal"
-_FUNCTION_CLASS = 7
 _PRESERVING_CAPABILITY, _PRESERVING_MODE = 4466, 4461  # SignedZeroInfNanPreserve
 _FLOAT_CONTROLS = words_of(b"SPV_KHR_float_controls\0\0")
 
@@ -162,7 +161,7 @@ class _Writer:
                         f"{name} was given a {module.type_names[kind]}: {module.signature(name)}"
                     )
                 passed.append(self._new_id())
-                variables += instruction(Op.VARIABLE, pointer, passed[-1], _FUNCTION_CLASS)
+                variables += instruction(Op.VARIABLE, pointer, passed[-1], StorageClass.FUNCTION)
                 code += instruction(Op.STORE, passed[-1], value)
             values.append((callee.returns, self._new_id()))
             code += instruction(Op.FUNCTION_CALL, *values[-1], callee.identifier, *passed)

@@ -8,12 +8,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from vkdelegate.glsl.instructions import NO_CONTRACTION, SPEC_ID, Op, Words, words_of
+from vkdelegate.glsl.instructions import Decoration, Op, StorageClass, Words, words_of
 
 PUSH_CONSTANT_BYTES = 128
 
-_BUILT_IN, _NON_WRITABLE, _BINDING, _OFFSET = 11, 24, 33, 35
-_PUSH_CONSTANT_CLASS = 9
 _ARITHMETIC = range(126, 149)  # OpSNegate to OpDot
 _DEBUG_OPS = frozenset({Op.SOURCE, Op.SOURCE_EXTENSION, Op.NAME, Op.MEMBER_NAME})
 # No operands look like this: identifiers are smaller, and a function's literals are too.
@@ -66,7 +64,7 @@ class Function:
                 body.buffers.add(buffers[words[position + 3]])
             elif op in _ARITHMETIC and words[position + 2] in precise:
                 body.decorations.extend(
-                    (3 << 16 | Op.DECORATE, words[position + 2], NO_CONTRACTION)
+                    (3 << 16 | Op.DECORATE, words[position + 2], Decoration.NO_CONTRACTION)
                 )
             position += length
         return body
@@ -107,8 +105,8 @@ class Module:
         )
         self._find_functions(binary, 4 * position)
         for target, decorations in self._decorations.items():
-            if SPEC_ID in decorations and target in self._names:
-                self.constants[self._name(target)] = decorations[SPEC_ID]
+            if Decoration.SPEC_ID in decorations and target in self._names:
+                self.constants[self._name(target)] = decorations[Decoration.SPEC_ID]
 
     def signature(self, name: str) -> tuple[str, list[str]]:
         """The GLSL types that a function returns and takes."""
@@ -128,7 +126,7 @@ class Module:
             self._names[operands[0]] = operands[1:]
         elif op == Op.MEMBER_NAME:
             self._names[operands[0], operands[1]] = operands[2:]
-        elif op == Op.DECORATE and operands[1] == NO_CONTRACTION:
+        elif op == Op.DECORATE and operands[1] == Decoration.NO_CONTRACTION:
             self.precise.add(operands[0])
             return  # it goes wherever its function goes
         elif op == Op.DECORATE:
@@ -147,7 +145,7 @@ class Module:
     def _keep(self, op: int, instruction: Words) -> None:
         if op in (Op.DECORATE, Op.MEMBER_DECORATE):
             self.annotations[instruction[1]] += instruction
-            if op == Op.DECORATE and instruction[2] == _BUILT_IN:
+            if op == Op.DECORATE and instruction[2] == Decoration.BUILT_IN:
                 self.built_ins.add(instruction[1])
         elif self._definitions:
             is_type = Op.TYPE_VOID <= op <= Op.TYPE_FUNCTION or op == Op.TYPE_COOPERATIVE_MATRIX
@@ -170,7 +168,7 @@ class Module:
             self.type_names[identifier] = f"{prefix}vec{operands[1]}"
 
     def _read_variable(self, block: int, identifier: int, storage_class: int) -> None:
-        if storage_class == _PUSH_CONSTANT_CLASS:
+        if storage_class == StorageClass.PUSH_CONSTANT:
             for index, member in enumerate(self._definitions[block]):
                 length = None
                 if member not in self.type_names:
@@ -178,16 +176,16 @@ class Module:
                     length = self._definitions[length_constant][0]
                 elif "vec" in self.type_names[member]:
                     member, length = self._definitions[member]
-                offset = self._decorations[block, index][_OFFSET]
+                offset = self._decorations[block, index][Decoration.OFFSET]
                 self.fields[self._name((block, index))] = Field(
                     offset, self.type_names[member], length
                 )
-        elif _BINDING in self._decorations.get(identifier, ()):
+        elif Decoration.BINDING in self._decorations.get(identifier, ()):
             # The typed views of one buffer are called NAME_words, NAME_pairs and NAME_quads.
             name = self._name((block, 0)).rsplit("_", 1)[0]
-            writable = _NON_WRITABLE not in self._decorations[block, 0]
+            writable = Decoration.NON_WRITABLE not in self._decorations[block, 0]
             self.buffers[identifier] = Buffer(
-                name, self._decorations[identifier][_BINDING], writable
+                name, self._decorations[identifier][Decoration.BINDING], writable
             )
 
     def _find_functions(self, binary: bytes, start: int) -> None:

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 
-from vkdelegate.glsl.instructions import NO_CONTRACTION, Op, Words, instruction
+from vkdelegate.glsl.instructions import Decoration, Op, Words, instruction
 
 
 def pruned(shader: list[Words]) -> list[Words]:
@@ -103,4 +103,8 @@ def _callees(function: list[Words]) -> Iterator[int]:
 
 def _is_stale(words: Words, results: set[int]) -> bool:
     """Whether it marks as precise a value that is gone."""
-    return _op(words) == Op.DECORATE and words[2] == NO_CONTRACTION and words[1] not in results
+    return (
+        _op(words) == Op.DECORATE
+        and words[2] == Decoration.NO_CONTRACTION
+        and words[1] not in results
+    )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from vkdelegate.check import trials
 from vkdelegate.format.target import Target
 from vkdelegate.format.tuning import ProductCosts, ProductTile
 from vkdelegate.ir.tensor import ceil_div
@@ -44,9 +45,7 @@ class Kernel:
 
     def held_to(self, target: Target, tile: ProductTile, splits: int = 1) -> Target:
         """Without folded sizes, all layers share the tile's pipelines."""
-        return target.with_tuning(
-            splits=(splits,), folds_sizes=False, **{self.tiles_field: (tile,)}
-        )
+        return trials.held_to(target, self.tiles_field, tile).with_tuning(splits=(splits,))
 
     def serves_any_model(self, tile: ProductTile) -> bool:
         """Only those are fitted. The others would crowd out tiles that dynamic shapes need."""
