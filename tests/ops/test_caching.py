@@ -123,3 +123,20 @@ def test_queries_beyond_a_binding_go_in_parts(restrict):
         )
 
     check(both, query, key, cache, torch.tensor([5]))
+
+
+@pytest.mark.parametrize(
+    ("width", "shared_kib", "group"), [(4, 32, 512), (64, 32, 512), (64, 16, 256), (512, 16, 128)]
+)
+def test_a_long_cache_takes_the_largest_group_that_fits(width, shared_kib, group, restrict, retune):
+    restrict(max_invocations=1024, max_shared_bytes=shared_kib * 1024)
+    retune(cores=1)
+
+    def step(query, key, *rest):
+        return attend(query, key, -key, *rest, width**-0.5, None)
+
+    given = [*rand(2, 1, 1, 1, width), rand(1, 1, 2, 600, width), torch.tensor([590])]
+    check(step, *given)
+    nodes = record(step, given).compute_graph(list(map(to_array, given))).nodes
+    (found,) = [node.step.constants for node in nodes if node.kernel == "attention_cached"]
+    assert found["GROUP_SIZE"] == group

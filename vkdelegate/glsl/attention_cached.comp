@@ -2,7 +2,7 @@
 #pragma variant BIASED
 #pragma variant PROJECTED
 // Attention of one query to the filled part of a cache, or to one of SPLITS shares of that.
-// Teams take turns through the keys, and each member sums one quad of the value columns.
+// Teams take turns through the keys, and each member has one quad of the columns.
 //
 // The source is [batch, query, head] by parts of WIDTH: the facts; the query; and with APPENDS its
 // key and value, which this kernel stores. The facts are how many keys the call's first query has,
@@ -46,17 +46,18 @@ layout(constant_id = 4) const uint HEADS_PER_KEY_HEAD = 1;
 layout(constant_id = 6) const bool CAUSAL = true;  // each query has one key more than the last
 layout(constant_id = 7) const bool HAS_SLOTS = false;
 layout(constant_id = 8) const bool HAS_SINKS = false;
-// In each step an invocation loads HELD quads of one key, and one quad of HELD values.
+// How many keys a team takes in each step: a multiple of 4, and no more than it has members.
 layout(constant_id = 5) const uint HELD = 8;
 layout(constant_id = 9) const uint TEAM_SIZE = 16;
 
 const uint FACTS = 0, QUERY = 1, KEY = 2, VALUE = 3;
 const uint QUADS = WIDTH / 4, PARTS = APPENDS ? 4 : 2;
-const uint TEAMS = GROUP_SIZE / TEAM_SIZE, STEP_KEYS = TEAMS * HELD, KEY_SHARERS = TEAM_SIZE / HELD;
+const uint TEAMS = GROUP_SIZE / TEAM_SIZE, STEP_KEYS = TEAMS * HELD;
+const uint PITCH = TEAM_SIZE + 1;  // odd, to avoid bank conflicts
 const float LOWEST = -1e37;
 
-shared vec4 given[(VALUE + 1) * QUADS], partial_sums[GROUP_SIZE];
-shared float partial_scores[GROUP_SIZE], peaks[TEAMS], totals[TEAMS];
+shared vec4 given[(VALUE + 1) * QUADS], partials[STEP_KEYS / 4 * PITCH];
+shared float scores[STEP_KEYS], peaks[TEAMS], totals[TEAMS];
 
 uint head, position, key_start, value_start, team, member, quad;
 float highest = LOWEST, total = 0;  // scores are in units of log 2
@@ -85,30 +86,31 @@ void raise_to(float raised) {
     sums *= shrink;
 }
 
+// The members of a team each have a part of its keys' scores. One invocation adds up each key's.
+void score_keys(uint first, uint end) {
+    uint own = invocation_index(), key = first + own % HELD * TEAMS + own / HELD;
+    vec4 parts = vec4(0);
+    [[unroll]] for (uint at = 0; at < QUADS; at++) parts[at % 4] += partials[own / 4 * PITCH + at][own % 4];
+    scores[own] = key < end ? score_of(dot(parts, vec4(1))) + bias_of(key) : 2 * LOWEST;
+}
+
 void attend_step(uint first, uint end) {
-    uint own_key = min(first + invocation_index() / KEY_SHARERS, end - 1);
-    vec4 values[HELD];
-    float score = 0;
+    vec4 query = given[QUERY * QUADS + quad], products[HELD / 4], values[HELD];
     [[unroll]] for (uint i = 0; i < HELD; i++) {
-        values[i] = cache_load4(value_start + min(first + i * TEAMS + team, end - 1) * WIDTH + quad * 4);
-        uint wanted = i * KEY_SHARERS + invocation_index() % KEY_SHARERS, at = min(wanted, QUADS - 1);
-        float product = dot(given[QUERY * QUADS + at], cache_load4(key_start + own_key * WIDTH + at * 4));
-        score += wanted < QUADS ? product : 0;
+        uint place = min(first + i * TEAMS + team, end - 1) * WIDTH + quad * 4;
+        values[i] = cache_load4(value_start + place);
+        products[i / 4][i % 4] = dot(query, cache_load4(key_start + place));
     }
+    [[unroll]] for (uint i = 0; i < HELD / 4; i++) partials[(team * HELD / 4 + i) * PITCH + member] = products[i];
     barrier();
-    partial_scores[invocation_index()] = CAP_BITS == 0 ? score_of(score) : score;
+    if (invocation_index() < STEP_KEYS) score_keys(first, end);
     barrier();
 
-    float scores[HELD], raised = highest;
-    [[unroll]] for (uint i = 0; i < HELD; i++) {
-        scores[i] = 0;
-        [[unroll]] for (uint j = 0; j < KEY_SHARERS; j++) scores[i] += partial_scores[(i * TEAMS + team) * KEY_SHARERS + j];
-        scores[i] = (CAP_BITS == 0 ? scores[i] : score_of(scores[i])) + bias_of(min(first + i * TEAMS + team, end - 1));
-        raised = max(raised, scores[i]);
-    }
+    float raised = highest;
+    [[unroll]] for (uint i = 0; i < HELD; i++) raised = max(raised, scores[team * HELD + i]);
     raise_to(raised);
     [[unroll]] for (uint i = 0; i < HELD; i++) {
-        float weight = first + i * TEAMS + team < end ? exp2(scores[i] - highest) : 0;
+        float weight = exp2(scores[team * HELD + i] - highest);
         total += weight;
         sums += weight * values[i];
     }
@@ -123,9 +125,9 @@ void attend_once(float score, vec4 value) {
 
 // Other workgroups cannot see what this one stores, so each takes the new token from the source.
 void append(bool stores) {
-    vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad], products = vec4(0);
-    for (uint at = 0; at < QUADS; at++) products += given[QUERY * QUADS + at] * given[KEY * QUADS + at];
-    attend_once(score_of(dot(products, vec4(1))) + bias_of(position), value);
+    vec4 key = given[KEY * QUADS + quad], value = given[VALUE * QUADS + quad], parts = vec4(0);
+    for (uint at = 0; at < QUADS; at++) parts += given[QUERY * QUADS + at] * given[KEY * QUADS + at];
+    attend_once(score_of(dot(parts, vec4(1))) + bias_of(position), value);
     if (!stores || member >= QUADS) return;
     cache_store4(key_start + position * WIDTH + quad * 4, key.x, key.y, key.z, key.w);
     cache_store4(value_start + position * WIDTH + quad * 4, value.x, value.y, value.z, value.w);
@@ -138,12 +140,12 @@ void gather_teams() {
     float peak = highest;
     for (uint other = 0; other < TEAMS; other++) peak = max(peak, peaks[other]);
     raise_to(peak);
-    partial_sums[invocation_index()] = sums;
+    partials[invocation_index()] = sums;
     if (member == 0) totals[team] = total;
     barrier();
     if (team != 0) return;
     for (uint other = 1; other < TEAMS; other++) {
-        sums += partial_sums[other * TEAM_SIZE + member];
+        sums += partials[other * TEAM_SIZE + member];
         total += totals[other];
     }
 }

@@ -24,7 +24,6 @@ from vkdelegate.kernels.projected_query import ProjectedQuery
 
 WIDEST_HEAD = 512
 _MOST_HELD = 8  # the shader needs teams of as many
-_SHARED_EACH = 64  # bytes for each invocation. That leaves room for the widest head.
 _BUFFERS_TO_APPEND_WITH_A_BIAS = 5
 
 
@@ -125,10 +124,10 @@ def _by_rows(
         shader += ".biased"
         inputs["bias"] = builder.contiguous(use.bias)
         push += pushed(distances=use.bias.shape[1])
-    spare = builder.features.max_shared_bytes - _SHARED_EACH * constants["GROUP_SIZE"] // 2
+    spare = builder.features.max_shared_bytes - _shared_bytes(constants)
     is_idle = rows * splits <= builder.tuning.cores
     parts: Sequence[Expr]
-    if made and is_idle and (projecting := made.constants(builder, width, spare - 16 * width)):
+    if made and is_idle and (projecting := made.constants(builder, width, spare)):
         shader, parts = f"{shader}.projected", made.vectors
         inputs |= made.inputs
         constants |= projecting
@@ -163,15 +162,23 @@ def _layout(builder: Builder, rows: int, keys: int, width: int, is_causal: bool)
     features, tuning = builder.features, builder.tuning
     per_split = tuning.cached_keys_per_split if is_causal else tuning.crossed_keys_per_split
     splits = min(ceil_div(keys, per_split), tuning.cores // rows, tuning.most_cache_splits) or 1
-    affordable = min(tuning.filling_invocations // rows, features.max_shared_bytes // _SHARED_EACH)
-    useful = 256 if keys <= 512 * splits else 512  # few keys do not repay gathering more teams
-    return {
-        "GROUP_SIZE": group_size(features, min(max(power_of_two_below(affordable), 128), useful)),
+    affordable = power_of_two_below(tuning.filling_invocations // rows)
+    useful = 256 if 2 * keys <= per_split * splits else 512  # few keys do not repay more teams
+    constants = {
+        "GROUP_SIZE": group_size(features, min(max(affordable, 128), useful)),
         "TEAM_SIZE": max(power_of_two_above(width // 4), _MOST_HELD),
-        "HELD": min(power_of_two_below(tuning.most_held_quads), _MOST_HELD),
+        "HELD": _MOST_HELD if tuning.most_held_quads >= _MOST_HELD else 4,
         "SPLITS": splits,
         "WIDTH": width,
     }
+    while _shared_bytes(constants) > features.max_shared_bytes:  # 128 fit on any device
+        constants["GROUP_SIZE"] //= 2
+    return constants
+
+
+def _shared_bytes(constants: dict[str, int]) -> int:
+    group, team, held = (constants[name] for name in ("GROUP_SIZE", "TEAM_SIZE", "HELD"))
+    return 16 * constants["WIDTH"] + group // team * 4 * (held * (team + 2) + 2)
 
 
 def _store(builder: Builder, target: Tensor, new: Tensor, use: CacheUse) -> None:
