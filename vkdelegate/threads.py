@@ -58,6 +58,8 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
 
 
 def copy_of(source: NDArray[Any]) -> NDArray[Any]:
+    if source.nbytes < 2 * _PIECE_BYTES:
+        return source.copy()
     target = np.empty_like(source)
     copy_into(target, source)
     return target

@@ -6,7 +6,7 @@ Each has a slot of the cache. When one of them needs a token, the others take a 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -88,6 +88,11 @@ class Conversations:
         self._owners: WeakValueDictionary[Slot, Answer] = WeakValueDictionary()
         self._changes: int | None = None  # the file's, when the slots last held what they say
         self._sampler: Sampler | None = None
+        # Of a step, by its count of rows: tokens, starts and slots. New arrays would delay it.
+        self._columns = {
+            rows: [np.empty(shape, np.int64) for shape in ((rows, 1), rows, rows)]
+            for rows in range(1, count + 1)
+        }
 
     def stream(self, model: Model, answer: Answer) -> Iterator[int]:
         self._end_if_full(answer)
@@ -106,12 +111,12 @@ class Conversations:
         return self._logits_of(self._slots[-1])
 
     def _advance(self, model: Model, answer: Answer) -> None:
-        loaded = model._loaded
-        loaded.device.check()  # before the lock, which a forked child may find held for good
-        with loaded.weights.lock:
+        weights = model._loaded.weights
+        weights.device.check()  # before the lock, which a forked child may find held for good
+        with weights.lock:
             if answer.ready:  # from another thread's step
                 return
-            if self._changes != loaded.changes:  # by a failed call, or by one that is not ours
+            if self._changes != weights.changes:  # by a failed call, or by one that is not ours
                 for slot in self._slots:
                     slot.forget()
             self._changes = None
@@ -120,7 +125,7 @@ class Conversations:
                     return
             else:
                 self._read_prompt(model, answer)
-            self._changes = loaded.changes
+            self._changes = weights.changes
 
     def _can_step(self, answer: Answer) -> bool:
         """Whether its slot lacks only its last token."""
@@ -136,7 +141,8 @@ class Conversations:
         try:
             answer.begin()
             for start, end in slot.prepare_for(answer.tokens):
-                arguments = self._arguments([answer.tokens[start:end]], [start], [slot])
+                part = np.array([answer.tokens[start:end]], np.int64)
+                arguments = part, np.array([start], np.int64), *self._naming(slot)
                 (likeliest,) = self._forward.call(arguments, {}).tolist()
             # With the sampler in it, each length of a prompt's parts would need a second plan.
             self._accept(answer, self._choose(model, answer, slot, likeliest, is_first=True))
@@ -170,15 +176,16 @@ class Conversations:
 
     def _step(self, model: Model, batch: dict[Slot, Answer]) -> None:
         """The GPU is idle while this runs, so it is one loop before the call and one after."""
-        latest, starts, words = [], [], []
+        latest, starts, numbers = self._columns[len(batch)]
+        words = []
         edits = draws = has_top_k = has_top_p = False
-        for slot, answer in batch.items():
-            latest.append(answer.tokens[-1:])
-            starts.append(len(slot.tokens))
+        for row, (slot, answer) in enumerate(batch.items()):
+            latest[row, 0] = answer.tokens[-1]
+            starts[row], numbers[row] = len(slot.tokens), slot.number
             words.append(answer.words)
             edits, draws = edits or answer.edit is not None, draws or not answer.is_greedy
             has_top_k, has_top_p = has_top_k or answer.cuts[0], has_top_p or answer.cuts[1]
-        arguments = self._arguments(latest, starts, batch)
+        arguments = [latest, starts, numbers] if len(self._slots) > 1 else [latest, starts]
         if is_drawn := draws and not edits and (sampler := self._sampler_of(model)).can_step:
             tokens = sampler.step(model._loaded, arguments, words, (has_top_k, has_top_p))
         else:
@@ -189,12 +196,9 @@ class Conversations:
             self._mark_used(slot)
             self._accept(answer, chosen)
 
-    def _arguments(self, tokens: Any, starts: list[int], slots: Iterable[Slot]) -> list[Any]:
-        """Those of `forward`."""
-        arguments = [np.array(tokens, np.int64), np.array(starts, np.int64)]
-        if len(self._slots) > 1:
-            arguments.append(np.array([slot.number for slot in slots], np.int64))
-        return arguments
+    def _naming(self, slot: Slot) -> list[NDArray[np.int64]]:
+        """A method's last argument, which a model with one slot does not take."""
+        return [np.array([slot.number], np.int64)] if len(self._slots) > 1 else []
 
     def _choose(
         self, model: Model, answer: Answer, slot: Slot, likeliest: int, is_first: bool
@@ -210,8 +214,7 @@ class Conversations:
         return -1 if is_suspect and not np.isfinite(self._logits_of(slot).max()) else likeliest
 
     def _logits_of(self, slot: Slot) -> NDArray[Any]:
-        slots = [np.array([slot.number], np.int64)] if len(self._slots) > 1 else []
-        return np.ravel(self._logits.call(slots, {}))
+        return np.ravel(self._logits.call(self._naming(slot), {}))
 
     def _sampler_of(self, model: Model) -> Sampler:
         if self._sampler is None:

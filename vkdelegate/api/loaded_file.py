@@ -43,8 +43,6 @@ class LoadedFile:
         self.device = open_device(selector)
         self._file: ModelFile | None = file
         self._methods: dict[str, LoadedMethod] = {}
-        self._writers: list[LoadedMethod] = []  # the methods that may change state
-        self._resets = 0
         self._buffers: dict[Hashable, Any] = {}
         self._native: NativeProgram | None = None
         self._prepare = prepare
@@ -66,11 +64,6 @@ class LoadedFile:
             raise closed_error()
         return self._file
 
-    @property
-    def changes(self) -> int:
-        """A count that rises whenever a method or a reset may have changed the state."""
-        return self._resets + sum([each.calls for each in self._writers])
-
     def method(self, name: str | None) -> LoadedMethod:
         self.device.check()
         with self._lock:
@@ -80,13 +73,11 @@ class LoadedFile:
                 self.file.require_weights(plan, graphs)
                 signature = Signature(plan, graphs)
                 runner = self._runner(plan, graphs)
-                self._methods[plan.name] = LoadedMethod(
-                    plan, signature, runner, self.device, self._lock
-                )
-                self._cleanup.callback(self._methods[plan.name].close)
                 uses_cpu = len(graphs) < len(plan.instructions)
-                if uses_cpu or any(graph.updates for graph in graphs.values()):
-                    self._writers.append(self._methods[plan.name])
+                writes = uses_cpu or any(graph.updates for graph in graphs.values())
+                method = LoadedMethod(plan, signature, runner, self.weights, writes)
+                self._methods[plan.name] = method
+                self._cleanup.callback(method.close)
             return self._methods[plan.name]
 
     def delegate(self, graph: Graph) -> Delegate:
@@ -105,7 +96,6 @@ class LoadedFile:
         with self._lock:
             if self._file is None:
                 raise closed_error()
-            self._resets += 1
             self.weights.reset_state()
             self._buffers.clear()
             if self._native is not None:

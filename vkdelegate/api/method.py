@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol
@@ -22,6 +21,7 @@ from vkdelegate.runtime.device_tensor import DeviceTensor, upload
 
 if TYPE_CHECKING:
     from vkdelegate.runtime.delegate import Delegate
+    from vkdelegate.runtime.weights import Weights
     from vkdelegate.vk.device import Device
 
 _ARRAY = np.ndarray
@@ -45,21 +45,15 @@ class _Shortcut:
 
 
 class LoadedMethod:
-    """`lock` keeps calls whole. Methods that share state share it."""
+    """`writes` says whether a call may change the state."""
 
     def __init__(
-        self,
-        plan: pte.Method,
-        signature: Signature,
-        runner: Runner,
-        device: Device,
-        lock: AbstractContextManager[Any],
+        self, plan: pte.Method, signature: Signature, runner: Runner, weights: Weights, writes: bool
     ) -> None:
         self.signature = signature
-        self.calls = 0  # that have begun
         self._runner: Runner | None = runner
-        self._device, self._context = device, device.context
-        self._lock = lock
+        self._device, self._context = weights.device, weights.device.context
+        self._weights, self._lock, self._writes = weights, weights.lock, writes
         self._shortcut = _find_shortcut(plan, signature, runner)
 
     def close(self) -> None:
@@ -80,7 +74,7 @@ class LoadedMethod:
                     with self._lock:
                         if self._runner is None:  # closed by another thread, just now
                             raise closed_error()
-                        self.calls += 1
+                        self._weights.changes += self._writes
                         results = shortcut.delegate.run(shortcut.arguments(given), on_device)
                     return shortcut.output(results)
             return self.signature.output_tree.build(iter(self.run(given)))
@@ -101,7 +95,7 @@ class LoadedMethod:
         with self._lock:
             if self._runner is None:
                 raise closed_error()
-            self.calls += 1
+            self._weights.changes += self._writes
             results = self._runner.run(inputs, on_device)
         in_place.write_back(signature, given, results)
         return [

@@ -147,12 +147,12 @@ class _Listener:
                 expect(model, 0, 0)
                 model.method("forward")(np.array([[start]]), np.array([0]))
                 logits = model.method("logits")()
-                self._detected_at = model._loaded.changes
+                self._detected_at = model._loaded.weights.changes
             language = max(sorted(self.speech.languages.values()), key=logits.__getitem__)
         return [start, *(language if token is None else token for token in opening)]
 
     def _encode(self, features: Floats) -> None:
-        if self._detected_at != self._model._loaded.changes:  # else the model still holds them
+        if self._detected_at != self._model._loaded.weights.changes:  # else it still holds them
             self._model.method("encode")(**{FEATURES: features})
 
     def _answer(self, features: Floats, prompt: list[int], edit: Edit | None) -> Iterator[int]:

@@ -68,7 +68,8 @@ class Recording:
             for number, (buffer, each) in enumerate(zip(executable.buffers, memory))
             if buffer.kind in (BufferKind.HOST, BufferKind.RESULT) and isinstance(each, Allocation)
         }
-        self._incoherent = [each.span for each in mapped.values() if not each.block.coherent]
+        shared = [*mapped.values(), *([self._flags.memory] if self._flags else [])]
+        self._incoherent = [each.span for each in shared if not each.block.coherent]
 
         def array(port: Port | float) -> NDArray[Any] | None:
             if not isinstance(port, Port) or port.buffer not in mapped:
@@ -127,11 +128,9 @@ class _Flags:
     def arm(self) -> None:
         if not self._is_clear:
             self._words[:] = 0
-            self.memory.flush()
         self._is_clear = False
 
     def check(self) -> None:
-        self.memory.invalidate()
         self._is_clear = self._words.tobytes() == self._zeros
         if not self._is_clear:
             first = np.flatnonzero(self._words)[0]

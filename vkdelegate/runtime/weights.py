@@ -48,6 +48,7 @@ class Weights:
             target or device.target, named_data, shares_weights or shared is not None
         )
         self.lock = threading.RLock()  # held for each call, since methods share state
+        self.changes = 0  # rises whenever a method or a reset may have changed the state
         self.resident: dict[str, Allocation] = {}
         self.watcher: Callable[[Any, list[Any]], None] | None = None  # told of each delegate call
         self._state: list[BufferSpec] = []
@@ -88,6 +89,7 @@ class Weights:
 
     def reset_state(self) -> None:
         with self.lock:
+            self.changes += 1
             state = [(self.contents(each), self.resident[each.name]) for each in self._state]
             staging.upload(self.device, state)
 
