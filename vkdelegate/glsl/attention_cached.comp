@@ -46,7 +46,7 @@ layout(constant_id = 4) const uint HEADS_PER_KEY_HEAD = 1;
 layout(constant_id = 6) const bool CAUSAL = true;  // each query has one key more than the last
 layout(constant_id = 7) const bool HAS_SLOTS = false;
 layout(constant_id = 8) const bool HAS_SINKS = false;
-// How many keys a team takes in each step: a multiple of 4, and no more than it has members.
+// How many neighbouring keys a team takes in each step: a multiple of 4, and at most TEAM_SIZE.
 layout(constant_id = 5) const uint HELD = 8;
 layout(constant_id = 9) const uint TEAM_SIZE = 16;
 
@@ -86,26 +86,26 @@ void raise_to(float raised) {
     sums *= shrink;
 }
 
-// The members of a team each have a part of its keys' scores. One invocation adds up each key's.
-void score_keys(uint first, uint end) {
-    uint own = invocation_index(), key = first + own % HELD * TEAMS + own / HELD;
-    vec4 parts = vec4(0);
-    [[unroll]] for (uint at = 0; at < QUADS; at++) parts[at % 4] += partials[own / 4 * PITCH + at][own % 4];
-    scores[own] = key < end ? score_of(dot(parts, vec4(1))) + bias_of(key) : 2 * LOWEST;
-}
+vec4 values[HELD];
 
-void attend_step(uint first, uint end) {
-    vec4 query = given[QUERY * QUADS + quad], products[HELD / 4], values[HELD];
+// Keeps the values, and shares this member's part of each key's score.
+void load_keys(uint first, uint end) {
+    vec4 query = given[QUERY * QUADS + quad], products[HELD / 4];
     [[unroll]] for (uint i = 0; i < HELD; i++) {
-        uint place = min(first + i * TEAMS + team, end - 1) * WIDTH + quad * 4;
+        uint place = min(first + i, end - 1) * WIDTH + quad * 4;
         values[i] = cache_load4(value_start + place);
         products[i / 4][i % 4] = dot(query, cache_load4(key_start + place));
     }
     [[unroll]] for (uint i = 0; i < HELD / 4; i++) partials[(team * HELD / 4 + i) * PITCH + member] = products[i];
-    barrier();
-    if (invocation_index() < STEP_KEYS) score_keys(first, end);
-    barrier();
+}
 
+float summed_score(uint own, uint key) {
+    vec4 parts = vec4(0);
+    [[unroll]] for (uint at = 0; at < QUADS; at++) parts[at % 4] += partials[own / 4 * PITCH + at][own % 4];
+    return score_of(dot(parts, vec4(1))) + bias_of(key);
+}
+
+void add_values() {
     float raised = highest;
     [[unroll]] for (uint i = 0; i < HELD; i++) raised = max(raised, scores[team * HELD + i]);
     raise_to(raised);
@@ -114,6 +114,16 @@ void attend_step(uint first, uint end) {
         total += weight;
         sums += weight * values[i];
     }
+}
+
+// Teams without a key stand aside, which leaves the core to the others.
+void attend_step(uint first, uint end) {
+    uint own = invocation_index(), team_first = first + team * HELD;
+    if (team_first < end) load_keys(team_first, end);
+    barrier();
+    if (own < STEP_KEYS) scores[own] = first + own < end ? summed_score(own, first + own) : 2 * LOWEST;
+    barrier();
+    if (team_first < end) add_values();
 }
 
 void attend_once(float score, vec4 value) {
