@@ -62,7 +62,8 @@ else:
 
     @torch.library.register_fake("torchvision::nms")
     def _(boxes, scores, threshold):
-        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+        count = torch.library.get_ctx().create_unbacked_symint()  # as in torchvision
+        return boxes.new_empty(count, dtype=torch.int64)
 
     @torch.library.register_fake("torchvision::roi_align")
     def _(images, rois, scale, height, width, samples, aligned):

@@ -117,6 +117,7 @@ _REPAIRS: dict[str, Callable[[_Function], _Function]] = {
         data_repairs.with_plain_sums
     ),
     "torch.nn.functional.one_hot": data_repairs.with_counted_classes,
+    "torch._library.fake_impl.FakeImplCtx.create_unbacked_symint": data_repairs.with_any_count,
     "executorch.exir.emit._emitter._Emitter._get_sym_ret": data_repairs.with_all_numbers,
     "torch.fx.experimental.symbolic_shapes.uninteresting_files": _with_our_files,
 }

@@ -119,6 +119,11 @@ def with_counted_classes(one_hot: Callable[..., Any]) -> Callable[..., Any]:
     return one_hot_of_any
 
 
+def with_any_count(_: Callable[..., Any]) -> Callable[..., Any]:
+    """This older way to make a size takes it for at least 2. torchvision's `nms` uses it."""
+    return lambda context, **bounds: context.new_dynamic_size(**bounds)
+
+
 def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
     return torch.ops.vkdelegate.batched_nms(boxes, scores, idxs, iou_threshold)
 
