@@ -8,6 +8,7 @@ import torch
 from exporting import Wrap, assert_matches, export
 from torch import nn
 from torch._decomp import decompositions
+from torch._subclasses import fake_impls
 from torch.export import Dim, _unlift
 
 import vkdelegate
@@ -65,6 +66,16 @@ def test_repairs_apply_only_to_the_releases_that_need_them(version, is_repaired,
     with compat.repaired_shapes():
         assert (decompositions.one_layer_lstm is not original) == is_repaired
     assert decompositions.one_layer_lstm is original
+
+
+def test_bincount_has_its_type_under_a_release_that_gives_it_the_labels(monkeypatch):
+    rules, bincount = fake_impls.op_implementations_dict, torch.ops.aten.bincount.default
+    rule = rules[bincount]
+    monkeypatch.setitem(rules, bincount, lambda *given: rule(*given).to(given[2].dtype))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    model = Wrap(lambda self, labels, x: (labels.bincount(), labels.bincount(x) + 1))
+    inputs = torch.tensor([0, 2, 2, 5], dtype=torch.int32), X[0]
+    assert_matches(export(model, *inputs), model, inputs)
 
 
 def test_patches_survive_missing_names(monkeypatch):

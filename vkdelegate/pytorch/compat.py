@@ -131,12 +131,16 @@ _REPAIRS_BEFORE_2_13: dict[str, Callable[[_Function], _Function]] = {
 def repaired_shapes() -> Iterator[None]:
     """torch holds a recurrent layer to the example's length. 2.11 also gives an LSTM's last states
     a dimension too many, and holds an image to whether a pooling's stride divides the example."""
-    repairs = _REPAIRS | (_REPAIRS_BEFORE_2_13 if torch.__version__ < "2.13" else {})
     shape_rules = _find("torch._subclasses.fake_impls.op_implementations_dict") or {}
+    repairs, our_rules = dict(_REPAIRS), dict(draw_repairs.SHAPE_RULES)
+    if torch.__version__ < "2.13":
+        repairs |= _REPAIRS_BEFORE_2_13
+        if rule := shape_rules.get(bincount := torch.ops.aten.bincount.default):
+            our_rules[bincount] = data_repairs.with_type_of_sums(rule)
     with (
         _patched(repairs),
         data_repairs.with_whole_batched_nms(),
-        patch.dict(shape_rules, draw_repairs.SHAPE_RULES),
+        patch.dict(shape_rules, our_rules),
         # These checks branch on data. The operators that draw have checks of their own.
         patch.object(torch.distributions.Distribution, "_validate_args", False, create=True),
     ):

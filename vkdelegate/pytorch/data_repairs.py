@@ -124,6 +124,18 @@ def with_any_count(_: Callable[..., Any]) -> Callable[..., Any]:
     return lambda context, **bounds: context.new_dynamic_size(**bounds)
 
 
+def with_type_of_sums(shape_rule: Callable[..., Any]) -> Callable[..., Any]:
+    """torch 2.11 gives `bincount` the type of its labels, whatever it adds up."""
+
+    def bincount(mode: Any, op: Any, labels: Any, weights: Any = None, minlength: Any = 0) -> Any:
+        bins = shape_rule(mode, op, labels, weights, minlength)
+        if weights is None:
+            return bins.long()
+        return bins.float() if weights.dtype is torch.float32 else bins.double()
+
+    return bincount
+
+
 def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
     return torch.ops.vkdelegate.batched_nms(boxes, scores, idxs, iou_threshold)
 
