@@ -88,11 +88,7 @@ class Conversations:
         self._owners: WeakValueDictionary[Slot, Answer] = WeakValueDictionary()
         self._changes: int | None = None  # the file's, when the slots last held what they say
         self._sampler: Sampler | None = None
-        # Of a step, by its count of rows: tokens, starts and slots. New arrays would delay it.
-        self._columns = {
-            rows: [np.empty(shape, np.int64) for shape in ((rows, 1), rows, rows)]
-            for rows in range(1, count + 1)
-        }
+        self._columns = _columns(1)  # the last step's, since new arrays would delay the next
 
     def stream(self, model: Model, answer: Answer) -> Iterator[int]:
         self._end_if_full(answer)
@@ -176,7 +172,9 @@ class Conversations:
 
     def _step(self, model: Model, batch: dict[Slot, Answer]) -> None:
         """The GPU is idle while this runs, so it is one loop before the call and one after."""
-        latest, starts, numbers = self._columns[len(batch)]
+        if len(self._columns[0]) != len(batch):
+            self._columns = _columns(len(batch))
+        latest, starts, numbers = self._columns
         words = []
         edits = draws = has_top_k = has_top_p = False
         for row, (slot, answer) in enumerate(batch.items()):
@@ -279,6 +277,11 @@ class Conversations:
     def _mark_used(self, slot: Slot) -> None:
         self._slots.remove(slot)
         self._slots.append(slot)
+
+
+def _columns(rows: int) -> list[NDArray[np.int64]]:
+    """Room for a step's tokens, starts and slots."""
+    return [np.empty(shape, np.int64) for shape in ((rows, 1), rows, rows)]
 
 
 def _not_a_language_model() -> InputError:
